@@ -1,0 +1,71 @@
+"""RL rollout steps on Prefect, scheduled action by action, in real sandboxes."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .context import current_grant, rl_step
+    from .errors import ConfigError, InfrastructureError, SandboxLostError
+    from .orchestration.action import action
+    from .orchestration.artifacts import publish_summary
+    from .orchestration.runner import TangramTaskRunner
+    from .pool.pool import Pool
+    from .rollout.chat_agent import ChatAgent
+    from .rollout.step import Group, has_signal, run_step
+    from .rollout.task_files import load_tasks
+    from .rollout.trajectories import Trajectory, trajectory
+    from .sandbox.handle import Sandbox
+    from .sandbox.messages import ExecResult
+    from .scheduling.resources import Elastic
+
+__all__ = [
+    "ChatAgent",
+    "ConfigError",
+    "Elastic",
+    "ExecResult",
+    "Group",
+    "InfrastructureError",
+    "Pool",
+    "Sandbox",
+    "SandboxLostError",
+    "TangramTaskRunner",
+    "Trajectory",
+    "action",
+    "current_grant",
+    "has_signal",
+    "load_tasks",
+    "publish_summary",
+    "rl_step",
+    "run_step",
+    "trajectory",
+]
+
+# Prefect takes seconds to import, so each name loads its module on first use.
+_MODULES = {
+    "context": ("current_grant", "rl_step"),
+    "errors": ("ConfigError", "InfrastructureError", "SandboxLostError"),
+    "orchestration.action": ("action",),
+    "orchestration.runner": ("TangramTaskRunner",),
+    "orchestration.artifacts": ("publish_summary",),
+    "pool.pool": ("Pool",),
+    "rollout.chat_agent": ("ChatAgent",),
+    "rollout.step": ("Group", "has_signal", "run_step"),
+    "rollout.task_files": ("load_tasks",),
+    "rollout.trajectories": ("Trajectory", "trajectory"),
+    "sandbox.handle": ("Sandbox",),
+    "sandbox.messages": ("ExecResult",),
+    "scheduling.resources": ("Elastic",),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _MODULES.items():
+            if name in names:
+                globals()[name] = getattr(import_module(f".{module}", __name__), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,27 @@
+"""Placement of exclusive cores on NUMA nodes."""
+
+from collections.abc import Iterable
+
+
+class CoreMap:
+    def __init__(self, numa: Iterable[Iterable[int]]) -> None:
+        self._free = [sorted(domain) for domain in numa]
+        self._home = {core: domain for domain in self._free for core in domain}
+        self.free = len(self._home)
+
+    def take(self, count: int) -> tuple[int, ...]:
+        """Cores from the tightest NUMA node that has enough, else from as few as possible."""
+        assert count <= self.free
+        self.free -= count
+        taken: list[int] = []
+        while missing := count - len(taken):
+            roomy = [domain for domain in self._free if len(domain) >= missing]
+            domain = min(roomy, key=len) if roomy else max(self._free, key=len)
+            taken += domain[:missing]
+            del domain[:missing]
+        return tuple(taken)
+
+    def give_back(self, cores: tuple[int, ...]) -> None:
+        self.free += len(cores)
+        for core in cores:
+            self._home[core].append(core)

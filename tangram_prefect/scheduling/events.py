@@ -1,0 +1,125 @@
+"""The scheduler's vocabulary: requests, the facts it is told, and the commands it gives."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from .quotas import ApiLimit
+from .resources import Grant, Needs
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Whose work a request is."""
+
+    owner: str = ""
+    run_id: str = ""
+    job: str | None = None
+    step: int | None = None
+    task: str | None = None
+    group: str | None = None
+    trajectory: str | None = None
+    labels: Mapping[str, object] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Request:
+    """An action, or a sandbox's claim on memory."""
+
+    id: str
+    name: str
+    needs: Needs
+    origin: Origin
+    verifier: bool = False
+    preemptible: bool = True
+    # Set for a command, which must run where its sandbox is.
+    node: str | None = None
+    sandbox: str | None = None
+    # What the caller keeps while this waits: its own grant, and the sandboxes it has open.
+    parent: str | None = None
+    holding: tuple[str, ...] = ()
+    # Set for a sandbox, with the memory sizes of the actions that its owner may yet submit.
+    is_sandbox: bool = False
+    later_memory: tuple[int, ...] = ()
+    # Seconds that it had already queued in the client.
+    age: float = 0.0
+
+
+@dataclass(slots=True)
+class Submitted:
+    request: Request
+
+
+@dataclass(slots=True)
+class Began:
+    """The action's body is running. Rate windows count from here, not from the grant."""
+
+    id: str
+
+
+@dataclass(slots=True)
+class Ended:
+    """The request is over, whether it ran or was still waiting."""
+
+    id: str
+
+
+@dataclass(slots=True)
+class TrajectoryEnded:
+    trajectory: str
+
+
+@dataclass(slots=True)
+class ApiDeclared:
+    """A default limit for an API. One that the pool already has stays."""
+
+    name: str
+    limit: ApiLimit
+
+
+@dataclass(slots=True)
+class Woke:
+    """The time asked for by `WakeAt` has come."""
+
+
+Event = Submitted | Began | Ended | TrajectoryEnded | ApiDeclared | Woke
+
+
+@dataclass(slots=True)
+class Start:
+    id: str
+    grant: Grant
+    waited_for: str | None = None
+
+
+@dataclass(slots=True)
+class Resize:
+    id: str
+    cores: tuple[int, ...]
+
+
+@dataclass(slots=True)
+class Suspend:
+    id: str
+
+
+@dataclass(slots=True)
+class Resume:
+    id: str
+    cores: tuple[int, ...]
+
+
+@dataclass(slots=True)
+class Refuse:
+    """The request will never start. `transient` if it is other requests that rule it out."""
+
+    id: str
+    reason: str
+    transient: bool = False
+
+
+@dataclass(slots=True)
+class WakeAt:
+    time: float
+
+
+Decision = Start | Resize | Suspend | Resume | Refuse | WakeAt

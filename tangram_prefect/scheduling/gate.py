@@ -1,0 +1,143 @@
+"""Admission to memory, which sandboxes hold for their whole life.
+
+A request that waits for a sandbox to close must stay out of the line, where it would block the
+very commands that let sandboxes finish. It waits here, and whatever passes has only running
+actions left to wait for.
+"""
+
+from bisect import insort
+from collections import Counter
+from collections.abc import Iterable
+
+from .counting import count_down
+from .line import Waiter
+from .resources import NodeSpec
+
+
+class MemoryGate:
+    def __init__(self, nodes: Iterable[NodeSpec]) -> None:
+        self._specs = {spec.name: spec for spec in nodes}
+        self._budget = {spec.name: spec.memory for spec in self._specs.values()}
+        self.waiting: dict[str, Waiter] = {}
+        self._parked_actions: dict[str, Waiter] = {}
+        self._sandbox_queue: list[tuple[bool, int, int, str]] = []
+        self._open_sandboxes: dict[str, Waiter] = {}
+        self._passed_sizes: dict[str, int] = {}
+        self._size_counts: Counter[int] = Counter()
+        self._kept_by_waiters: Counter[str] = Counter()
+        self._group_rank: dict[object, int] = {}
+        self._group_members: Counter[object] = Counter()
+
+    def add(self, waiter: Waiter) -> list[Waiter]:
+        """Take in a request for memory. Returns it if it can pass at once."""
+        request = waiter.request
+        if not request.is_sandbox and self._action_fits(waiter):
+            return [self._pass_action(waiter)]
+        self.waiting[request.id] = waiter
+        self._kept_by_waiters.update(request.holding)
+        if request.is_sandbox:
+            group = _group_of(waiter)
+            self._group_members[group] += 1
+            rank = self._group_rank.setdefault(group, waiter.order)
+            # A caller that has a sandbox already goes first: it frees both when it is done.
+            insort(self._sandbox_queue, (not request.holding, rank, waiter.order, request.id))
+        else:
+            self._parked_actions[request.id] = waiter
+        return []
+
+    def forget(self, request_id: str) -> None:
+        """The request has ended, or is an action that now has its memory."""
+        if size := self._passed_sizes.pop(request_id, 0):
+            count_down(self._size_counts, size)
+        elif waiter := self._open_sandboxes.pop(request_id, None):
+            assert waiter.node is not None
+            self._budget[waiter.node] += waiter.request.needs.memory
+            self._leave_group(waiter)
+        elif waiter := self.waiting.get(request_id):
+            self._stop_waiting(waiter)
+            if waiter.request.is_sandbox:
+                self._leave_group(waiter)
+
+    def admit(self) -> list[Waiter]:
+        """Those that may now join the line: actions first, then sandboxes group by group."""
+        passed = [waiter for waiter in self._parked_actions.values() if self._action_fits(waiter)]
+        for waiter in passed:
+            self._stop_waiting(waiter)
+            self._pass_action(waiter)
+        while self._sandbox_queue:
+            if head := self.waiting.get(self._sandbox_queue[0][-1]):
+                if not self._pass_sandbox(head, self._room_to_keep(head)):
+                    break
+                passed.append(head)
+            del self._sandbox_queue[0]
+        return passed
+
+    def break_deadlock(self) -> tuple[Waiter, bool] | None:
+        """If every sandbox's owner waits here, none will ever close.
+
+        Returns a sandbox that passed by using the room kept for later actions (and True), or
+        else the youngest of those requests, which must be refused (and False).
+        """
+        if not self._kept_by_waiters or self._passed_sizes or not self._open_sandboxes:
+            return None
+        if any(sandbox not in self._kept_by_waiters for sandbox in self._open_sandboxes):
+            return None
+        stuck = [waiter for waiter in self.waiting.values() if waiter.request.holding]
+        for waiter in stuck:
+            if waiter.request.is_sandbox and self._pass_sandbox(waiter, keep=0):
+                return waiter, True
+        return stuck[-1], False
+
+    def _action_fits(self, waiter: Waiter) -> bool:
+        needs = waiter.request.needs
+        return any(
+            needs.memory <= self._budget[name]
+            and needs.min_gpus <= len(spec.devices)
+            and needs.min_cpus <= sum(map(len, spec.numa))
+            for name, spec in self._specs.items()
+            if waiter.node in (None, name)
+        )
+
+    def _pass_action(self, waiter: Waiter) -> Waiter:
+        size = waiter.request.needs.memory
+        self._passed_sizes[waiter.request.id] = size
+        self._size_counts[size] += 1
+        return waiter
+
+    def _room_to_keep(self, waiter: Waiter) -> int:
+        """The memory that a new sandbox must leave for actions, waiting and yet to come."""
+        request = waiter.request
+        beside = max(spec.memory for spec in self._specs.values()) - request.needs.memory
+        later = [size for size in request.later_memory if size <= beside]
+        parked = [other.request.needs.memory for other in self._parked_actions.values()]
+        return max([0, *self._size_counts, *parked, *later])
+
+    def _pass_sandbox(self, waiter: Waiter, keep: int) -> bool:
+        size = waiter.request.needs.memory
+        node = waiter.node or max(self._budget, key=self._budget.__getitem__)
+        if size + keep > self._budget[node]:
+            return False
+        self._budget[node] -= size
+        waiter.node = node
+        self._stop_waiting(waiter)
+        self._open_sandboxes[waiter.request.id] = waiter
+        return True
+
+    def _stop_waiting(self, waiter: Waiter) -> None:
+        del self.waiting[waiter.request.id]
+        self._parked_actions.pop(waiter.request.id, None)
+        for sandbox in waiter.request.holding:
+            count_down(self._kept_by_waiters, sandbox)
+
+    def _leave_group(self, waiter: Waiter) -> None:
+        group = _group_of(waiter)
+        count_down(self._group_members, group)
+        if group not in self._group_members:
+            del self._group_rank[group]
+
+
+def _group_of(waiter: Waiter) -> object:
+    origin = waiter.request.origin
+    if origin.group is None:
+        return waiter.request.id
+    return origin.run_id, origin.job, origin.step, origin.group

@@ -1,0 +1,150 @@
+"""Who holds what. Every grant is taken whole here, and returned here."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from .cores import CoreMap
+from .events import Request
+from .quotas import ApiLimit, Quota
+from .resources import CPU, GPU, MEMORY, Grant, Needs, NodeSpec, api_resource, format_bytes
+
+
+class NodeBook:
+    """What is free on one node."""
+
+    def __init__(self, spec: NodeSpec) -> None:
+        self.spec = spec
+        self.capacity = len(spec.cores)
+        self.cores = CoreMap(spec.numa)
+        self.devices = list(spec.devices)
+        self.memory = spec.memory
+
+
+@dataclass(slots=True)
+class Holding:
+    request: Request
+    grant: Grant
+    since: float
+    # Under the baselines that share or reserve, a grant runs on cores that it does not own.
+    exclusive: tuple[int, ...]
+
+
+class Ledger:
+    def __init__(self, nodes: Iterable[NodeSpec], apis: Mapping[str, ApiLimit]) -> None:
+        self.nodes = {spec.name: NodeBook(spec) for spec in nodes}
+        self.quotas = {name: Quota(limit) for name, limit in apis.items()}
+        self.held: dict[str, Holding] = {}
+
+    def books_for(self, node: str | None) -> Iterable[NodeBook]:
+        return self.nodes.values() if node is None else (self.nodes[node],)
+
+    def why_never(self, request: Request) -> str | None:
+        """Why an empty pool could not run this, or None if it could."""
+        needs = request.needs
+        for name, units in needs.apis:
+            if name not in self.quotas:
+                known = ", ".join(map(repr, sorted(self.quotas))) or "none"
+                return f"names the API {name!r}, which the pool does not declare (it has: {known})"
+            rate = self.quotas[name].limit.rate
+            if rate and units > rate.units:
+                return f"asks for {units} units of the API {name!r}, whose rate is {rate}"
+        reason = None
+        for book in self.books_for(request.node):
+            if (reason := _too_small(book, needs)) is None:
+                break
+        return reason
+
+    def take(self, request: Request, node: str, cpus: int, gpus: int, now: float) -> Grant:
+        book, needs = self.nodes[node], request.needs
+        cores = book.cores.take(cpus) if cpus else ()
+        devices = tuple(book.devices[:gpus])
+        del book.devices[:gpus]
+        book.memory -= needs.memory
+        for name, units in needs.apis:
+            self.quotas[name].take(request.id, units)
+        grant = Grant(request.id, node, cpus, cores, devices, needs.memory)
+        self.held[request.id] = Holding(request, grant, now, cores)
+        return grant
+
+    def spend(self, action_id: str, now: float) -> None:
+        if holding := self.held.get(action_id):
+            for name, _ in holding.request.needs.apis:
+                self.quotas[name].spend(action_id, now)
+
+    def release(self, action_id: str, now: float) -> None:
+        holding = self.held.pop(action_id)
+        book = self.nodes[holding.grant.node]
+        book.cores.give_back(holding.exclusive)
+        book.devices += holding.grant.devices
+        book.memory += holding.grant.memory_bytes
+        for name, _ in holding.request.needs.apis:
+            self.quotas[name].release(action_id, now)
+
+
+def _too_small(book: NodeBook, needs: Needs) -> str | None:
+    spec = book.spec
+    if needs.min_cpus > book.capacity:
+        return f"asks for {needs.min_cpus} cpus, and the pool's node has {book.capacity}"
+    if needs.min_gpus > len(spec.devices):
+        return f"asks for {needs.min_gpus} GPUs, and the pool's node has {len(spec.devices)}"
+    if needs.memory > spec.memory:
+        wanted, capacity = format_bytes(needs.memory), format_bytes(spec.memory)
+        return f"asks for {wanted} of memory, and the pool's node has {capacity}"
+    return None
+
+
+@dataclass(slots=True)
+class Spare:
+    cpus: int
+    gpus: int
+    memory: int
+
+
+class Draft:
+    """What would be free if the candidates chosen so far all started at their minimum."""
+
+    def __init__(self, ledger: Ledger, now: float) -> None:
+        self._quotas = ledger.quotas
+        self._now = now
+        self._api_use: dict[str, tuple[int, int]] = {}
+        self.spare = {
+            name: Spare(book.cores.free, len(book.devices), book.memory)
+            for name, book in ledger.nodes.items()
+        }
+
+    def fit(self, needs: Needs, cpus: int, node: str | None) -> tuple[str, list[str]]:
+        """The best node for a request, and the resources that it lacks there."""
+        if node is None:
+            node = next(iter(self.spare)) if len(self.spare) == 1 else self._roomiest(needs, cpus)
+        lacking = _lacking(self.spare[node], needs, cpus)
+        for name, units in needs.apis:
+            calls, drafted = self._api_use.get(name, (0, 0))
+            if not self._quotas[name].admits(calls + 1, drafted + units, self._now):
+                lacking.append(api_resource(name))
+        return node, lacking
+
+    def take(self, needs: Needs, cpus: int, node: str) -> None:
+        spare = self.spare[node]
+        spare.cpus -= cpus
+        spare.gpus -= needs.min_gpus
+        spare.memory -= needs.memory
+        for name, units in needs.apis:
+            calls, drafted = self._api_use.get(name, (0, 0))
+            self._api_use[name] = (calls + 1, drafted + units)
+
+    def _roomiest(self, needs: Needs, cpus: int) -> str:
+        def rank(name: str) -> tuple[int, int]:
+            return len(_lacking(self.spare[name], needs, cpus)), -self.spare[name].cpus
+
+        return min(self.spare, key=rank)
+
+
+def _lacking(spare: Spare, needs: Needs, cpus: int) -> list[str]:
+    lacking = []
+    if cpus > spare.cpus:
+        lacking.append(CPU)
+    if needs.min_gpus > spare.gpus:
+        lacking.append(GPU)
+    if needs.memory > spare.memory:
+        lacking.append(MEMORY)
+    return lacking

@@ -1,0 +1,126 @@
+"""The waiting line: first come, first served among the requests that compete for a resource.
+
+Requests that need the same resources on the same node share a lane. Only the lanes' heads are
+looked at, so a decision costs the same however many are waiting.
+"""
+
+import heapq
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from .events import Request
+from .ledger import Draft
+from .resources import CPU, GPU, MEMORY
+
+# A resource and the node it is on. APIs belong to no node.
+Claim = tuple[str, str | None]
+
+
+@dataclass(slots=True)
+class Waiter:
+    request: Request
+    order: int
+    node: str | None
+    # The fewest exclusive cores that it starts on.
+    cpus: int = 0
+    waited_for: str | None = None
+
+
+@dataclass(slots=True)
+class Candidate:
+    waiter: Waiter
+    node: str
+    cpus: int
+    gpus: int
+
+
+class Lane:
+    def __init__(self, claims: frozenset[Claim], nested: bool) -> None:
+        self.claims = claims
+        self.nested = nested
+        # A plain dict gets slower to iterate with every entry removed from its front.
+        self.waiters: OrderedDict[str, Waiter] = OrderedDict()
+        self.waits_for: str | None = None
+
+
+class Line:
+    def __init__(self, nodes: Iterable[str]) -> None:
+        self._nodes = tuple(nodes)
+        self._lanes: dict[object, Lane] = {}
+        self._lane_key: dict[str, object] = {}
+
+    def __contains__(self, action_id: str) -> bool:
+        return action_id in self._lane_key
+
+    def __len__(self) -> int:
+        return len(self._lane_key)
+
+    def add(self, waiter: Waiter) -> None:
+        request = waiter.request
+        resources = request.needs.resources
+        nested = request.parent is not None or bool(request.holding)
+        key = (resources, waiter.node, nested)
+        if key not in self._lanes:
+            self._lanes[key] = Lane(self._claims(resources, waiter.node), nested)
+        self._lanes[key].waiters[request.id] = waiter
+        self._lane_key[request.id] = key
+
+    def remove(self, action_id: str) -> None:
+        key = self._lane_key.pop(action_id)
+        del self._lanes[key].waiters[action_id]
+        if not self._lanes[key].waiters:
+            del self._lanes[key]
+
+    def waits_for(self, action_id: str) -> str | None:
+        return self._lanes[self._lane_key[action_id]].waits_for
+
+    def wanting(self, resource: str, node: str) -> Iterator[Waiter]:
+        """Those that wait for a node's resource, oldest first."""
+        lanes = [lane for lane in self._lanes.values() if (resource, node) in lane.claims]
+        return heapq.merge(*(lane.waiters.values() for lane in lanes), key=lambda w: w.order)
+
+    def candidates(self, draft: Draft, parents_wait: bool) -> list[Candidate]:
+        """The longest run of each lane that fits at its minimum and overtakes no competitor.
+
+        While a running action waits on a child, those ahead may be waiting on that very parent.
+        So a nested request then yields only the resources that they are really short of.
+        """
+        chosen: list[Candidate] = []
+        claimed: dict[Claim, str] = {}
+        short: dict[Claim, str] = {}
+        heads = []
+        for lane in self._lanes.values():
+            rest = iter(lane.waiters.values())
+            waiter = next(rest)
+            heads.append((waiter.order, waiter, rest, lane))
+        heapq.heapify(heads)
+        while heads:
+            _, waiter, rest, lane = heapq.heappop(heads)
+            needs = waiter.request.needs
+            node, lacking = draft.fit(needs, waiter.cpus, waiter.node)
+            ahead = short if parents_wait and lane.nested else claimed
+            cause = lacking[0] if lacking else _first_shared(lane.claims, ahead)
+            if cause:
+                lane.waits_for = cause
+                if len(self._lanes) > 1:
+                    claimed |= dict.fromkeys(lane.claims, cause)
+                    short |= dict.fromkeys(self._claims(lacking, waiter.node), cause)
+                continue
+            draft.take(needs, waiter.cpus, node)
+            chosen.append(Candidate(waiter, node, waiter.cpus, needs.min_gpus))
+            if follower := next(rest, None):
+                heapq.heappush(heads, (follower.order, follower, rest, lane))
+        return chosen
+
+    def _claims(self, resources: Iterable[str], node: str | None) -> frozenset[Claim]:
+        nodes = self._nodes if node is None else (node,)
+        return frozenset(
+            (resource, place)
+            for resource in resources
+            for place in (nodes if resource in (CPU, GPU, MEMORY) else (None,))
+        )
+
+
+def _first_shared(claims: frozenset[Claim], ahead: dict[Claim, str]) -> str | None:
+    return next((cause for claim, cause in ahead.items() if claim in claims), None)

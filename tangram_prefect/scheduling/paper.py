@@ -1,0 +1,113 @@
+"""ARL-Tangram's elastic scheduler: greedy eviction over the allocation DP."""
+
+from collections import defaultdict
+from itertools import islice
+
+from .allocation import AllocationTable, Options
+from .estimate import Completion, total_completion
+from .ledger import Draft
+from .line import Candidate
+from .resources import CPU, GPU, Elastic, Needs
+from .scheduler import Scheduler
+
+# The estimate looks this far down the line, which bounds the cost of a decision.
+HORIZON = 64
+
+
+class PaperScheduler(Scheduler):
+    def _arrange(self, candidates: list[Candidate], draft: Draft, now: float) -> list[Candidate]:
+        partitions: defaultdict[tuple[str, str], list[Candidate]] = defaultdict(list)
+        for candidate in candidates:
+            needs = candidate.waiter.request.needs
+            if needs.elastic:
+                resource = CPU if isinstance(needs.cpu, Elastic) else GPU
+                partitions[resource, candidate.node].append(candidate)
+        postponed: set[str] = set()
+        for (resource, node), members in partitions.items():
+            spare = draft.spare[node].cpus if resource == CPU else draft.spare[node].gpus
+            widths = self._choose_widths(resource, members, candidates, spare, now)
+            for candidate, width in zip(members, widths, strict=False):
+                if resource == CPU:
+                    candidate.cpus = width
+                else:
+                    candidate.gpus = width
+            for candidate in members[len(widths) :]:
+                candidate.waiter.waited_for = resource
+                postponed.add(candidate.waiter.request.id)
+        return [each for each in candidates if each.waiter.request.id not in postponed]
+
+    def _choose_widths(
+        self,
+        resource: str,
+        members: list[Candidate],
+        candidates: list[Candidate],
+        spare: int,
+        now: float,
+    ) -> list[int]:
+        """Widths for the members that start now: drop the last for as long as that helps."""
+        needs = [member.waiter.request.needs for member in members]
+        units = spare + sum(_least(each, resource) for each in needs)
+        options = [_options(each, resource, units) for each in needs]
+        table = AllocationTable(options, units)
+        best = table.widths(len(members))
+        if len(members) == 1:
+            return best
+        busy = self._completions(resource, members, candidates, now)
+        queued = self._queued(resource, members[0].node, candidates)
+
+        def objective(widths: list[int]) -> float:
+            started = [(n.duration(w), w) for n, w in zip(needs, widths, strict=False)]
+            waiting = options[len(widths) :] + queued
+            later = total_completion(busy + started, units - sum(widths), waiting)
+            return sum(seconds for seconds, _ in started) + later
+
+        least = objective(best)
+        while len(best) > 1:
+            widths = table.widths(len(best) - 1)
+            if (cost := objective(widths)) >= least:
+                break
+            best, least = widths, cost
+        return best
+
+    def _completions(
+        self, resource: str, members: list[Candidate], candidates: list[Candidate], now: float
+    ) -> list[Completion]:
+        """When units come back from running actions, and from the other candidates."""
+        node = members[0].node
+        busy = []
+        for holding in self.ledger.held.values():
+            grant, needs = holding.grant, holding.request.needs
+            width = grant.cpus if resource == CPU else grant.gpus
+            if width and grant.node == node:
+                busy.append((max(0.0, holding.since + needs.duration(width) - now), width))
+        own = {member.waiter.request.id for member in members}
+        for candidate in candidates:
+            request = candidate.waiter.request
+            width = _least(request.needs, resource)
+            if width and candidate.node == node and request.id not in own:
+                busy.append((request.needs.duration(width), width))
+        return busy
+
+    def _queued(self, resource: str, node: str, candidates: list[Candidate]) -> list[Options]:
+        book = self.ledger.nodes[node]
+        capacity = book.capacity if resource == CPU else len(book.spec.devices)
+        chosen = {candidate.waiter.request.id for candidate in candidates}
+        behind = (
+            waiter.request.needs
+            for waiter in self._line.wanting(resource, node)
+            if waiter.request.id not in chosen
+            and _least(waiter.request.needs, resource) <= capacity
+        )
+        return [_options(needs, resource, capacity) for needs in islice(behind, HORIZON)]
+
+
+def _least(needs: Needs, resource: str) -> int:
+    return needs.min_cpus if resource == CPU else needs.min_gpus
+
+
+def _options(needs: Needs, resource: str, units: int) -> Options:
+    amount = needs.cpu if resource == CPU else needs.gpus
+    if not isinstance(amount, Elastic):
+        return [(amount, needs.duration(amount))]
+    widths = range(amount.min, min(amount.max, units) + 1)
+    return [(width, amount.duration(width)) for width in widths]

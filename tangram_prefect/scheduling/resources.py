@@ -1,0 +1,151 @@
+"""Resource vectors: what an action asks for, what a node has, and what a grant holds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+from math import isfinite
+
+CPU = "cpu"
+GPU = "gpu"
+MEMORY = "memory"
+
+# An action without a profile is taken to be this long on one unit, and to follow Amdahl's law
+# with this serial fraction. A lone action then gets all it can use, and a crowd gets one each.
+ASSUMED_SECONDS = 1.0
+ASSUMED_SERIAL = 0.05
+
+
+def api_resource(name: str) -> str:
+    return f"api:{name}"
+
+
+@dataclass(frozen=True, slots=True)
+class Elastic:
+    """Any whole number of cores or GPUs from `min` to `max`; the scheduler picks.
+
+    `speedup` maps a count to how many times faster the action runs than on one unit, such as
+    `{2: 1.9, 8: 5.0}`. Counts in between are interpolated, and nothing is gained past the last.
+    `seconds` is its usual duration on one unit.
+    """
+
+    min: int
+    max: int
+    speedup: Mapping[int, float] | None = field(default=None, hash=False)
+    seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        if not (is_count(self.min) and is_count(self.max) and 1 <= self.min <= self.max):
+            raise ValueError(
+                f"Elastic({self.min!r}, {self.max!r}) needs whole numbers with 1 <= min <= max"
+            )
+        if self.seconds is not None and not _is_positive(self.seconds):
+            raise ValueError(f"Elastic: seconds must be a positive number, not {self.seconds!r}")
+        if self.speedup is not None and not (
+            isinstance(self.speedup, Mapping)
+            and all(is_count(n) and n > 0 and _is_positive(x) for n, x in self.speedup.items())
+        ):
+            raise ValueError(
+                "Elastic: speedup must map counts to positive factors, such as {2: 1.9, 8: 5.0}, "
+                f"not {self.speedup!r}"
+            )
+
+    def duration(self, units: int) -> float:
+        """The expected seconds on this many units."""
+        return (self.seconds or ASSUMED_SECONDS) / self._factor(units)
+
+    def _factor(self, units: int) -> float:
+        if not self.speedup:
+            return 1 / (ASSUMED_SERIAL + (1 - ASSUMED_SERIAL) / units)
+        points = sorted({1: 1.0, **self.speedup}.items())
+        for (low, slow), (high, fast) in pairwise(points):
+            if units <= high:
+                return slow + (fast - slow) * (units - low) / (high - low)
+        return points[-1][1]
+
+
+def is_count(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= 0
+
+
+def _is_positive(value: object) -> bool:
+    return isinstance(value, int | float) and isfinite(value) and value > 0
+
+
+@dataclass(frozen=True, slots=True)
+class Needs:
+    """An action's resource vector. At most one of `cpu` and `gpus` is elastic."""
+
+    cpu: int | Elastic = 0
+    gpus: int | Elastic = 0
+    memory: int = 0
+    apis: tuple[tuple[str, int], ...] = ()
+
+    # Derived once, because the scheduler reads them on every event.
+    min_cpus: int = field(init=False, compare=False)
+    min_gpus: int = field(init=False, compare=False)
+    elastic: Elastic | None = field(init=False, compare=False)
+    resources: frozenset[str] = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        ranges = [amount for amount in (self.cpu, self.gpus) if isinstance(amount, Elastic)]
+        if len(ranges) > 1:
+            raise ValueError("an action can be elastic in cpu or in gpus, not in both")
+        local = {CPU: self.cpu, GPU: self.gpus, MEMORY: self.memory}
+        resources = {name for name, amount in local.items() if amount}
+        resources.update(api_resource(name) for name, _ in self.apis)
+        object.__setattr__(self, "min_cpus", _minimum("cpu", self.cpu))
+        object.__setattr__(self, "min_gpus", _minimum("gpus", self.gpus))
+        object.__setattr__(self, "elastic", ranges[0] if ranges else None)
+        object.__setattr__(self, "resources", frozenset(resources))
+
+    def duration(self, units: int) -> float:
+        return self.elastic.duration(units) if self.elastic else ASSUMED_SECONDS
+
+
+def _minimum(name: str, amount: int | Elastic) -> int:
+    if isinstance(amount, Elastic):
+        return amount.min
+    if not is_count(amount):
+        raise ValueError(f"{name} must be a whole number or Elastic(min, max), not {amount!r}")
+    return amount
+
+
+@dataclass(frozen=True, slots=True)
+class NodeSpec:
+    """One machine's share of a pool. `numa` lists its cores, one tuple per NUMA node."""
+
+    name: str
+    numa: tuple[tuple[int, ...], ...]
+    memory: int
+    devices: tuple[int, ...] = ()
+
+    @property
+    def cores(self) -> tuple[int, ...]:
+        return tuple(sorted(core for domain in self.numa for core in domain))
+
+
+@dataclass(slots=True)
+class Grant:
+    """What a running action holds.
+
+    `cpus` is the number of workers to start. `cores` are the ones held right now, which a
+    scheduler may change while the action runs.
+    """
+
+    action_id: str
+    node: str
+    cpus: int = 0
+    cores: tuple[int, ...] = ()
+    devices: tuple[int, ...] = ()
+    memory_bytes: int = 0
+
+    @property
+    def gpus(self) -> int:
+        return len(self.devices)
+
+
+def format_bytes(count: int) -> str:
+    for unit, size in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= size:
+            return f"{count / size:.4g} {unit}"
+    return f"{count} bytes"

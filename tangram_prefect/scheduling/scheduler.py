@@ -1,0 +1,166 @@
+"""What all schedulers share: admission, the line and the ledger. Subclasses choose widths."""
+
+from collections.abc import Iterable, Mapping
+from itertools import count
+
+from .events import (
+    ApiDeclared,
+    Began,
+    Decision,
+    Ended,
+    Event,
+    Refuse,
+    Request,
+    Start,
+    Submitted,
+    TrajectoryEnded,
+    WakeAt,
+)
+from .gate import MemoryGate
+from .ledger import Draft, Ledger
+from .line import Candidate, Line, Waiter
+from .nesting import NestingGuard
+from .quotas import ApiLimit, Quota
+from .resources import MEMORY, Grant, NodeSpec, format_bytes
+
+
+class Scheduler:
+    """Starts each action at its minimum, first come first served."""
+
+    def __init__(self, nodes: Iterable[NodeSpec], apis: Mapping[str, ApiLimit]) -> None:
+        specs = list(nodes)
+        self.ledger = Ledger(specs, apis)
+        self._line = Line(self.ledger.nodes)
+        self._gate = MemoryGate(specs)
+        self._nesting = NestingGuard(self.ledger)
+        self._arrivals = count()
+        self._wake_at = 0.0
+
+    def handle(self, event: Event, now: float) -> list[Decision]:
+        """Take in one event, and return what must be done about it."""
+        decisions: list[Decision] = []
+        arrival = None
+        match event:
+            case Submitted(request):
+                arrival = request.id
+                if reason := self._refusal(request):
+                    return [Refuse(request.id, f"{_describe(request)} {reason}")]
+                self._accept(request)
+            case Ended(request_id):
+                self._end(request_id, now)
+            case Began(request_id):
+                self.ledger.spend(request_id, now)
+            case TrajectoryEnded(trajectory):
+                self._end_trajectory(trajectory)
+            case ApiDeclared(name, limit):
+                self.ledger.quotas.setdefault(name, Quota(limit))
+        while True:
+            if self._gate.waiting:
+                decisions += self._open_gate(arrival, now)
+            if not self._line or not self._start_what_fits(arrival, now, decisions):
+                break
+        if self.ledger.quotas and self._line:
+            decisions += self._wake_for_rates(now)
+        return decisions
+
+    def waits_for(self, request_id: str) -> str | None:
+        """The resource that a waiting request is held up by."""
+        if request_id in self._line:
+            return self._line.waits_for(request_id)
+        return MEMORY if request_id in self._gate.waiting else None
+
+    def _why_never(self, request: Request) -> str | None:
+        return self.ledger.why_never(request)
+
+    def _least_cpus(self, request: Request) -> int:
+        """The exclusive cores that must be free for the action to start."""
+        return request.needs.min_cpus
+
+    def _arrange(self, candidates: list[Candidate], draft: Draft, now: float) -> list[Candidate]:
+        """Widen candidates with what the draft has spare, or leave some out for now."""
+        return candidates
+
+    def _grant(self, candidate: Candidate, now: float) -> Grant:
+        request = candidate.waiter.request
+        return self.ledger.take(request, candidate.node, candidate.cpus, candidate.gpus, now)
+
+    def _end_trajectory(self, trajectory: str) -> None:
+        """Only reservation keeps anything for a trajectory."""
+
+    def _refusal(self, request: Request) -> str | None:
+        if reason := self._why_never(request):
+            return reason
+        return self._nesting.add(request) if request.parent or request.holding else None
+
+    def _accept(self, request: Request) -> None:
+        self._queue(Waiter(request, next(self._arrivals), request.node, self._least_cpus(request)))
+
+    def _queue(self, waiter: Waiter) -> None:
+        request = waiter.request
+        gated = request.needs.memory or request.is_sandbox
+        for passed in self._gate.add(waiter) if gated else (waiter,):
+            self._line.add(passed)
+
+    def _end(self, request_id: str, now: float) -> None:
+        if request_id in self.ledger.held:
+            self.ledger.release(request_id, now)
+        elif request_id in self._line:
+            self._line.remove(request_id)
+        self._gate.forget(request_id)
+        self._nesting.forget(request_id)
+
+    def _open_gate(self, arrival: str | None, now: float) -> list[Decision]:
+        refusals: list[Decision] = []
+        passed = self._gate.admit()
+        while stuck := self._gate.break_deadlock():
+            waiter, was_admitted = stuck
+            if was_admitted:
+                passed.append(waiter)
+            else:
+                refusals.append(_refuse_deadlocked(waiter.request))
+                self._end(waiter.request.id, now)
+            passed += self._gate.admit()
+        for waiter in passed:
+            # Lanes are kept in the order of joining.
+            waiter.order = next(self._arrivals)
+            waiter.waited_for = None if waiter.request.id == arrival else MEMORY
+            self._line.add(waiter)
+        return refusals
+
+    def _start_what_fits(self, arrival: str | None, now: float, out: list[Decision]) -> bool:
+        """Returns whether these starts may have opened the gate to others."""
+        draft = Draft(self.ledger, now)
+        candidates = self._line.candidates(draft, self._nesting.parents_wait)
+        took_memory = False
+        for candidate in self._arrange(candidates, draft, now) if candidates else ():
+            waiter = candidate.waiter
+            request = waiter.request
+            if request.id != arrival and not waiter.waited_for:
+                waiter.waited_for = self._line.waits_for(request.id)
+            self._line.remove(request.id)
+            self._nesting.forget(request.id)
+            if request.needs.memory and not request.is_sandbox:
+                self._gate.forget(request.id)
+                took_memory = True
+            out.append(Start(request.id, self._grant(candidate, now), waiter.waited_for))
+        return took_memory and bool(self._gate.waiting)
+
+    def _wake_for_rates(self, now: float) -> list[Decision]:
+        reliefs = [at for quota in self.ledger.quotas.values() if (at := quota.next_relief(now))]
+        if not reliefs or now < self._wake_at <= min(reliefs):
+            return []
+        self._wake_at = min(reliefs)
+        return [WakeAt(self._wake_at)]
+
+
+def _describe(request: Request) -> str:
+    return "a sandbox" if request.is_sandbox else f"action {request.name!r}"
+
+
+def _refuse_deadlocked(request: Request) -> Refuse:
+    reason = (
+        f"{_describe(request)} needs {format_bytes(request.needs.memory)} of memory, but open "
+        "sandboxes hold too much of the pool's, and every one of them belongs to a caller that is "
+        "waiting for more. Give the pool more memory, or lower memory_request"
+    )
+    return Refuse(request.id, reason, transient=True)
