@@ -1,0 +1,33 @@
+"""Three kinds of error, by who caused them: the user, the machine, or the agent."""
+
+from typing import TypeVar
+
+E = TypeVar("E", bound=Exception)
+
+
+class ConfigError(ValueError):
+    """A mistake in a file, an argument or a request. Trying again will not help."""
+
+
+class RefusedError(ConfigError):
+    """The pool can never grant this request."""
+
+
+class InfrastructureError(RuntimeError):
+    """A fault of ours or the machine's. It leaves a trajectory unscored, never scored 0."""
+
+
+class SandboxLostError(OSError):
+    """A file transfer failed because the agent wrecked its sandbox. That stays scored."""
+
+    caused_by_agent = True
+
+
+def blame_agent(error: E) -> E:
+    """Mark a built-in error, such as a file missing from a sandbox, as one that stays scored."""
+    error.__dict__["caused_by_agent"] = True
+    return error
+
+
+def is_agents_doing(error: BaseException) -> bool:
+    return getattr(error, "caused_by_agent", False)

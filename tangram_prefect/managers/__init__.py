@@ -1,0 +1,1 @@
+"""What makes a grant true on the machine, and undoes it."""

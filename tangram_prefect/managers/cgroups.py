@@ -1,0 +1,270 @@
+"""Control groups, v1 and v2. We make them only beneath our own, and write only to those and to
+our own containers'."""
+
+import errno
+import os
+import re
+import signal
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from math import inf
+from pathlib import Path
+
+from ..owner import OWNER_PATTERN, current_owner, is_dead
+from ..units import format_cores
+
+CONTROLLERS = ("cpuset", "cpu", "cpuacct", "memory", "pids")
+
+_OUR_NAME = re.compile(rf"tangram-({OWNER_PATTERN})-.+")
+# Under v2 a cgroup holds either processes or children with controllers, so ours move in here.
+_HOST_LEAF = "tangram-host"
+
+
+class Cgroup:
+    """One group, as a folder for each controller that it has. Under v2 they are all the same."""
+
+    def __init__(self, version: int, folders: dict[str, str]) -> None:
+        self.version = version
+        self.folders = folders
+
+    def can_set_cores(self) -> bool:
+        folder = self.folders.get("cpuset")
+        return folder is not None and os.access(f"{folder}/cpuset.cpus", os.W_OK)
+
+    def set_cores(self, cores: Iterable[int]) -> None:
+        self._write("cpuset", "cpuset.cpus", format_cores(cores))
+
+    def set_low_priority(self, low: bool) -> None:
+        if "cpu" not in self.folders:
+            return
+        if self.version == 1:
+            self._write("cpu", "cpu.shares", "2" if low else "1024")
+        else:
+            self._write("cpu", "cpu.weight", "1" if low else "100")
+
+    def limit(self, memory: int, pids: int) -> None:
+        if "pids" in self.folders:
+            self._write("pids", "pids.max", str(pids))
+        if "memory" in self.folders:
+            v1 = self.version == 1
+            self._write("memory", "memory.limit_in_bytes" if v1 else "memory.max", str(memory))
+            # Without a swap limit, a sandbox at its cap would thrash instead of being killed.
+            swap = ("memory.memsw.limit_in_bytes", memory) if v1 else ("memory.swap.max", 0)
+            with suppress(FileNotFoundError):
+                self._write("memory", swap[0], str(swap[1]))
+
+    def cpu_seconds(self) -> float | None:
+        if self.version == 1:
+            nanoseconds = self._read("cpuacct", "cpuacct.usage")
+            return int(nanoseconds) / 1e9 if nanoseconds else None
+        microseconds = self._counter("cpuacct", "cpu.stat", "usage_usec")
+        return None if microseconds is None else microseconds / 1e6
+
+    def oom_kills(self) -> int | None:
+        events = "memory.oom_control" if self.version == 1 else "memory.events"
+        return self._counter("memory", events, "oom_kill")
+
+    def entry_files(self) -> list[str]:
+        """The files to which a single-threaded process writes 0 in order to join."""
+        # Moving one thread spares v1 a global lock that costs milliseconds.
+        name = "tasks" if self.version == 1 else "cgroup.procs"
+        return [f"{folder}/{name}" for folder in self._distinct_folders()]
+
+    def kill(self) -> None:
+        for folder in self._distinct_folders():
+            with suppress(OSError):
+                for pid in Path(folder, "cgroup.procs").read_text().split():
+                    # A process outside our pid namespace is listed as 0, which would mean us.
+                    with suppress(ProcessLookupError):
+                        if int(pid):
+                            os.kill(int(pid), signal.SIGKILL)
+
+    def remove(self) -> bool:
+        """False while processes are still in it."""
+        for folder in self._distinct_folders():
+            try:
+                os.rmdir(folder)
+            except OSError as error:
+                if error.errno == errno.EBUSY:
+                    return False
+        return True
+
+    def _distinct_folders(self) -> list[str]:
+        return list(dict.fromkeys(self.folders.values()))
+
+    def _write(self, controller: str, name: str, value: str) -> None:
+        _write(f"{self.folders[controller]}/{name}", value)
+
+    def _read(self, controller: str, name: str) -> str:
+        folder = self.folders.get(controller)
+        return _read(f"{folder}/{name}") if folder else ""
+
+    def _counter(self, controller: str, name: str, key: str) -> int | None:
+        words = self._read(controller, name).split()
+        return int(words[words.index(key) + 1]) if key in words else None
+
+
+def cgroup_of(pid: int | str) -> Cgroup:
+    """The group that a process is in, with no folders if none is visible from here."""
+    mounts = _mounts()
+    paths = {}
+    for line in _read(f"/proc/{pid}/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        paths.update(dict.fromkeys(controllers.split(","), path))
+    located = {name: _locate(mounts.get(name), paths.get(name)) for name in CONTROLLERS}
+    if folders := {name: folder for name, folder in located.items() if folder}:
+        return Cgroup(1, folders)
+    unified = _locate(mounts.get(""), paths.get(""))
+    return _unified(unified) if unified else Cgroup(2, {})
+
+
+def make_cgroup(name: str, cores: Iterable[int]) -> Cgroup:
+    """A new group beneath our own, with those controllers that we are allowed to use."""
+    parent = delegated()
+    leaf = f"tangram-{current_owner()}-{name}"
+    group = Cgroup(parent.version, {key: f"{path}/{leaf}" for key, path in parent.folders.items()})
+    try:
+        for folder in set(group.folders.values()):
+            os.mkdir(folder)
+        if "cpuset" in group.folders:
+            if group.version == 1:
+                group._write("cpuset", "cpuset.mems", parent._read("cpuset", "cpuset.mems"))
+            group.set_cores(cores)
+    except OSError:
+        group.remove()
+        raise
+    return group
+
+
+@cache
+def delegated() -> Cgroup:
+    """Our own group, cut down to the controllers that we may hand to groups beneath it."""
+    own = _own_cgroup()
+    writable = {key: path for key, path in own.folders.items() if os.access(path, os.W_OK)}
+    if own.version == 1 or not writable:
+        return Cgroup(own.version, writable)
+    folder = writable["cpuacct"]
+    try:
+        _enable_controllers(folder, [name for name in writable if name != "cpuacct"])
+    except OSError:
+        return Cgroup(2, {"cpuacct": folder})
+    return own
+
+
+def clear_abandoned() -> int:
+    """Remove the groups beneath ours whose owner has died, with whatever is still in them."""
+    own = _own_cgroup()
+    names = {path.name for top in set(own.folders.values()) for path in Path(top).glob("tangram-*")}
+    cleared = 0
+    for name in names:
+        if (match := _OUR_NAME.fullmatch(name)) and is_dead(match[1]):
+            group = Cgroup(own.version, {key: f"{top}/{name}" for key, top in own.folders.items()})
+            for _ in range(200):
+                group.kill()
+                if group.remove():
+                    cleared += 1
+                    break
+                time.sleep(0.005)
+    return cleared
+
+
+def own_limits() -> tuple[float, float]:
+    """The tightest CPU quota (in cores) and memory limit on this process; inf for none."""
+    own = _own_cgroup()
+    cpus = memory = inf
+    for folder in _ancestry(own.folders.get("cpu") or own.folders.get("cpuacct")):
+        legacy = (_read(f"{folder}/cpu.cfs_{name}_us").strip() for name in ("quota", "period"))
+        quota, period = _read(f"{folder}/cpu.max").split() or legacy
+        if quota.isdigit():
+            cpus = min(cpus, int(quota) / int(period))
+    for folder in _ancestry(own.folders.get("memory") or own.folders.get("cpuacct")):
+        limit = _read(f"{folder}/memory.max") or _read(f"{folder}/memory.limit_in_bytes")
+        if limit.strip().isdigit():
+            memory = min(memory, int(limit))
+    return cpus, memory
+
+
+def _own_cgroup() -> Cgroup:
+    own = cgroup_of("self")
+    folder = own.folders.get("cpuacct", "")
+    if own.version == 2 and os.path.basename(folder) == _HOST_LEAF:
+        return _unified(os.path.dirname(folder))
+    return own
+
+
+def _unified(folder: str) -> Cgroup:
+    # v2 accounts for CPU time in every group, with no controller.
+    enabled = ["cpuacct", *_read(f"{folder}/cgroup.controllers").split()]
+    return Cgroup(2, {name: folder for name in CONTROLLERS if name in enabled})
+
+
+def _enable_controllers(folder: str, names: list[str]) -> None:
+    if set(names) <= set(_read(f"{folder}/cgroup.subtree_control").split()):
+        return
+    is_root = not os.path.exists(f"{folder}/cgroup.type")
+    if not is_root:
+        members = [int(pid) for pid in Path(folder, "cgroup.procs").read_text().split()]
+        if not all(map(_is_ours, members)):
+            raise OSError(errno.EBUSY, "other processes share our cgroup")
+        os.makedirs(f"{folder}/{_HOST_LEAF}", exist_ok=True)
+        for pid in members:
+            with suppress(ProcessLookupError):
+                _write(f"{folder}/{_HOST_LEAF}/cgroup.procs", str(pid))
+    _write(f"{folder}/cgroup.subtree_control", " ".join(f"+{name}" for name in names))
+
+
+def _is_ours(pid: int) -> bool:
+    """Whether this is our process or one of its descendants."""
+    while pid and pid != os.getpid():
+        fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+        pid = int(fields[1]) if fields else 0
+    return bool(pid)
+
+
+@cache
+def _mounts() -> dict[str, tuple[str, str]]:
+    """Each controller's mounted root and mount point. The v2 hierarchy has the empty name."""
+    mounts: dict[str, tuple[str, str]] = {}
+    with suppress(OSError):
+        for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
+            mount, _, source = line.partition(" - ")
+            kind, options = source.split()[0], source.split()[-1]
+            root, point = mount.split()[3:5]
+            if kind in ("cgroup", "cgroup2"):
+                for name in options.split(",") if kind == "cgroup" else [""]:
+                    mounts.setdefault(name, (root, point))
+    return mounts
+
+
+def _locate(mount: tuple[str, str] | None, path: str | None) -> str | None:
+    if mount is None or path is None or ".." in path or not Path(path).is_relative_to(mount[0]):
+        return None
+    folder = Path(mount[1], Path(path).relative_to(mount[0]))
+    return str(folder) if folder.is_dir() else None
+
+
+def _ancestry(folder: str | None) -> Iterator[str]:
+    while folder and os.path.exists(f"{folder}/cgroup.procs"):
+        yield folder
+        folder = os.path.dirname(folder)
+
+
+def _write(path: str, value: str) -> None:
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        os.write(descriptor, value.encode())
+    finally:
+        os.close(descriptor)
+
+
+def _read(path: str) -> str:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(descriptor, 65536).decode(errors="replace")
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return ""

@@ -1,0 +1,52 @@
+"""The timeout clock, which load on the pool cannot run down."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+
+class TimeoutClock:
+    """A budget of seconds at the action's minimum grant. It slows or stops with the action."""
+
+    def __init__(self, budget: float | None) -> None:
+        self.expired = False
+        self.wall_seconds = 0.0
+        self._left = budget
+        self._pace = 1.0
+        self._since = 0.0
+        self._on_expiry: Callable[[], None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    def start(self, on_expiry: Callable[[], None]) -> None:
+        self._on_expiry, self._since = on_expiry, time.monotonic()
+        self._arm()
+
+    def set_pace(self, pace: float) -> None:
+        """The share of its minimum that the action has: 0 when suspended, and 1 at most."""
+        self._account()
+        self._pace = min(1.0, pace)
+        self._arm()
+
+    def stop(self) -> None:
+        self._account()
+        self._on_expiry = None
+
+    def _account(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self._on_expiry:
+            now = time.monotonic()
+            self.wall_seconds += now - self._since
+            if self._left is not None:
+                self._left -= (now - self._since) * self._pace
+            self._since = now
+
+    def _arm(self) -> None:
+        if self._on_expiry and self._left is not None and self._pace and not self.expired:
+            delay = self._left / self._pace
+            self._timer = asyncio.get_running_loop().call_later(delay, self._expire)
+
+    def _expire(self) -> None:
+        self.expired = True
+        if self._on_expiry:
+            self._on_expiry()

@@ -1,0 +1,69 @@
+"""Child processes of the pool: waiting for one, and pinning or signalling its whole tree."""
+
+import asyncio
+import os
+import subprocess
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ..loops import in_thread
+
+
+async def wait_for_exit(process: subprocess.Popen[bytes]) -> int:
+    if process.poll() is not None:
+        return process.returncode
+    try:
+        descriptor = os.pidfd_open(process.pid)
+    except (AttributeError, OSError):
+        return await in_thread(process.wait)
+    loop, exited = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor, exited.set)
+    try:
+        await exited.wait()
+    finally:
+        loop.remove_reader(descriptor)
+        os.close(descriptor)
+    return process.wait()
+
+
+def pin_tree(pid: int, cores: Collection[int]) -> None:
+    if hasattr(os, "sched_setaffinity"):
+        for process in tree_of(pid):
+            for thread in _threads(process):
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(thread, cores)
+
+
+def signal_tree(pid: int, signal_number: int) -> list[int]:
+    """Signal a session leader, its group and its descendants, and return the last."""
+    tree = list(tree_of(pid))
+    for target in (-pid, *tree):
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(target, signal_number)
+    return tree
+
+
+def is_running(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] not in b"ZX"
+    except OSError:
+        return False
+
+
+def tree_of(pid: int) -> Iterator[int]:
+    yield pid
+    for thread in _threads(pid):
+        try:
+            children = Path(f"/proc/{pid}/task/{thread}/children").read_text().split()
+        except OSError:
+            continue
+        for child in children:
+            yield from tree_of(int(child))
+
+
+def _threads(pid: int) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    except OSError:
+        return []

@@ -1,0 +1,139 @@
+"""A warm worker process: runs one function after another for its pool."""
+
+import ctypes
+import fcntl
+import logging
+import os
+import pickle
+import resource
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
+from pkgutil import resolve_name
+from typing import Any
+
+import cloudpickle
+
+from ..context import Process, active_grant
+from ..scheduling.resources import Grant
+from .cpu import thread_counts
+from .worker_wire import LENGTH, LOGGED, RAISED, RETURNED, STARTED, Call, LogLine, frame
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Worker(logging.Handler):
+    def __init__(self, connection: socket.socket) -> None:
+        super().__init__()
+        self._connection = connection
+        self._sending = threading.Lock()
+        self._setting: object = None
+
+    def serve(self) -> None:
+        incoming = self._connection.makefile("rb")
+        while header := incoming.read(LENGTH.size):
+            name, call, grant = pickle.loads(incoming.read(*LENGTH.unpack(header)))
+            Process.working_on = name
+            active_grant.set(grant)
+            self._send(self._run(call, grant))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._send((LOGGED, LogLine(record.name, record.levelno, self.format(record))))
+
+    def _run(self, call: Call, grant: Grant) -> tuple[object, ...]:
+        began, used = time.monotonic(), _cpu_seconds()
+        try:
+            self._prepare(call, grant)
+            function = _load(call.function)
+            args, kwargs = pickle.loads(call.arguments)
+            with self._surroundings(call):
+                if call.announce_start:
+                    self._send((STARTED,))
+                began, used = time.monotonic(), _cpu_seconds()
+                result = function(*args, **kwargs)
+            outcome: tuple[object, ...] = RETURNED, _dump_result(result), None
+        except BaseException as error:
+            outcome = RAISED, _dump_error(error), repr(error)
+        return *outcome, time.monotonic() - began, _cpu_seconds() - used
+
+    def _prepare(self, call: Call, grant: Grant) -> None:
+        setting = call.directory, call.import_path, grant.cpus, grant.devices
+        if setting != self._setting:
+            os.chdir(call.directory)
+            sys.path[:] = call.import_path
+            os.environ.update(thread_counts(grant.cpus))
+            if grant.devices:
+                os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, grant.devices))
+            self._setting = setting
+
+    def _surroundings(self, call: Call) -> AbstractContextManager[object]:
+        if call.surround is None:
+            return nullcontext()
+        manager: AbstractContextManager[object] = resolve_name(call.surround[0])(
+            call.surround[1], self
+        )
+        return manager
+
+    def _send(self, message: object) -> None:
+        with self._sending:
+            self._connection.sendall(frame(message))
+
+
+@lru_cache(maxsize=64)
+def _load(function: bytes) -> Callable[..., Any]:
+    loaded: Callable[..., Any] = pickle.loads(function)
+    return loaded
+
+
+def _cpu_seconds() -> float:
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
+def _dump_result(result: object) -> bytes:
+    try:
+        payload: bytes = cloudpickle.dumps(result)
+    except Exception as error:
+        raise TypeError(
+            f"the result of action {Process.working_on!r} cannot leave its worker process "
+            f"({error}); return something picklable, or pass in_process=True"
+        ) from None
+    return payload
+
+
+def _dump_error(error: BaseException) -> bytes:
+    trace = "".join(traceback.format_exception(error))
+    error.add_note(f"In the worker process:\n{trace}")
+    try:
+        payload: bytes = cloudpickle.dumps(error)
+        pickle.loads(payload)
+    except Exception:
+        return pickle.dumps(RuntimeError(trace))
+    return payload
+
+
+def _die_with_pool(lifeline: int) -> None:
+    """Have the kernel kill our whole group when the pool's end of a pipe closes."""
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    if sys.platform == "linux":
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        # Adopt orphans, so that a timeout finds what the action detached.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def main() -> None:
+    connection, lifeline = map(int, sys.argv[1:3])
+    os.set_inheritable(connection, False)
+    _die_with_pool(lifeline)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    worker = Worker(socket.socket(fileno=connection))
+    # The caller's loggers decide what is shown.
+    logging.basicConfig(handlers=[worker], level=logging.INFO, format="%(message)s")
+    worker.serve()

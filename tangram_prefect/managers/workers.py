@@ -1,0 +1,185 @@
+"""Warm worker processes for sync actions: pinned to their grant, and killable."""
+
+import asyncio
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Collection
+
+from ..errors import InfrastructureError
+from ..loops import to_the_end
+from ..scheduling.resources import Grant
+from .clock import TimeoutClock
+from .processes import is_running, pin_tree, signal_tree, wait_for_exit
+from .worker_wire import LENGTH, LOGGED, RETURNED, STARTED, Call, CallResult, LogLine, frame
+
+_LAUNCH = (
+    "import sys; sys.path[:] = sys.argv[3:]; "
+    "from tangram_prefect.managers.worker_main import main; main()"
+)
+
+
+class Worker(asyncio.Protocol):
+    """One process, and the call that it is running."""
+
+    def __init__(self) -> None:
+        self.cores: Collection[int] = ()
+        self.devices: tuple[int, ...] = ()
+        self.alive = True
+        self._received = bytearray()
+        self._reply: asyncio.Future[CallResult | None] | None = None
+
+    async def start(self) -> None:
+        ours, theirs = socket.socketpair()
+        watched, self._lifeline = os.pipe()
+        passed = (theirs.fileno(), watched)
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _LAUNCH, *map(str, passed), *map(str, sys.path)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=passed,
+                start_new_session=True,
+            )
+        except OSError as error:
+            ours.close()
+            os.close(self._lifeline)
+            raise InfrastructureError(f"could not start a worker process: {error}") from error
+        finally:
+            theirs.close()
+            os.close(watched)
+        loop = asyncio.get_running_loop()
+        self._transport, _ = await loop.create_unix_connection(lambda: self, sock=ours)
+        # A child that the action forked can keep the socket open after the worker has died.
+        self._exit = asyncio.ensure_future(wait_for_exit(self._process))
+        self._exit.add_done_callback(lambda _: self.connection_lost(None))
+
+    async def run(
+        self,
+        name: str,
+        call: Call,
+        grant: Grant,
+        clock: TimeoutClock,
+        began: Callable[[], None],
+        log: Callable[[LogLine], None],
+    ) -> CallResult:
+        self._clock, self._began, self._log = clock, began, log
+        reply: asyncio.Future[CallResult | None] = asyncio.get_running_loop().create_future()
+        self._reply = reply
+        self._transport.write(frame((name, call, grant)))
+        if not call.announce_start:
+            began()
+        try:
+            result = await reply if self.alive else None
+        except asyncio.CancelledError:
+            await to_the_end(self.kill())
+            raise
+        finally:
+            clock.stop()
+        if result is not None:
+            return result
+        await to_the_end(self.kill())
+        if clock.expired:
+            return CallResult("timeout", exec_seconds=clock.wall_seconds)
+        code = self._process.returncode
+        how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+        raise InfrastructureError(f"the worker process running action {name!r} {how}")
+
+    def confine(self, cores: Collection[int]) -> None:
+        """Move to these cores. With none, stop until some are given."""
+        if cores == self.cores:
+            return
+        if not cores:
+            signal_tree(self._process.pid, signal.SIGSTOP)
+        else:
+            pin_tree(self._process.pid, cores)
+            if not self.cores:
+                signal_tree(self._process.pid, signal.SIGCONT)
+        self.cores = cores
+
+    async def kill(self) -> None:
+        if self._lifeline < 0:
+            return
+        self.alive = False
+        doomed = []
+        if self._process.returncode is None:
+            # Stopped first, so that none forks between being listed and being killed.
+            signal_tree(self._process.pid, signal.SIGSTOP)
+            doomed = signal_tree(self._process.pid, signal.SIGKILL)
+        os.close(self._lifeline)
+        self._lifeline = -1
+        self._transport.abort()
+        await self._exit
+        for _ in range(1000):
+            if not any(map(is_running, doomed)):
+                break
+            await asyncio.sleep(0.005)
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        while len(self._received) >= LENGTH.size:
+            end = LENGTH.size + LENGTH.unpack_from(self._received)[0]
+            if len(self._received) < end:
+                return
+            kind, *fields = pickle.loads(self._received[LENGTH.size : end])
+            del self._received[:end]
+            if kind == STARTED:
+                self._began()
+                self._clock.start(lambda: self._finish(None))
+            elif kind == LOGGED:
+                self._log(fields[0])
+            else:
+                self._finish(CallResult("completed" if kind == RETURNED else "failed", *fields))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.alive = False
+        self._finish(None)
+
+    def _finish(self, result: CallResult | None) -> None:
+        if self._reply and not self._reply.done():
+            self._reply.set_result(result)
+
+
+class Workers:
+    """Starts workers as they are needed, which is never more than there are grants."""
+
+    def __init__(self) -> None:
+        self._idle: list[Worker] = []
+        self._all: set[Worker] = set()
+
+    async def take(self, grant: Grant) -> Worker:
+        for worker in [each for each in self._idle if not each.alive]:
+            await self._retire(worker)
+        # CUDA fixes the visible devices at first use, so a worker stays with those it had.
+        usable = [each for each in self._idle if each.devices == grant.devices]
+        if usable:
+            worker = next((each for each in usable if each.cores == grant.cores), usable[-1])
+            self._idle.remove(worker)
+            return worker
+        if self._idle:
+            await self._retire(self._idle[0])
+        return await to_the_end(self._start(grant))
+
+    def give_back(self, worker: Worker) -> None:
+        if worker.alive:
+            self._idle.append(worker)
+        else:
+            self._all.discard(worker)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(worker.kill() for worker in self._all))
+
+    async def _start(self, grant: Grant) -> Worker:
+        worker = Worker()
+        worker.devices = grant.devices
+        await worker.start()
+        self._all.add(worker)
+        return worker
+
+    async def _retire(self, worker: Worker) -> None:
+        if worker in self._idle:
+            self._idle.remove(worker)
+            await to_the_end(worker.kill())
+            self._all.discard(worker)

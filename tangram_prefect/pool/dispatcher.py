@@ -1,0 +1,167 @@
+"""Feeds the scheduler its events, one at a time, and carries out its decisions.
+
+An event is handled on the thread that brings it, under one lock. So an action that ends starts
+the next with no hop between threads, and no busy event loop can hold scheduling up.
+"""
+
+import asyncio
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+
+from ..errors import InfrastructureError, RefusedError
+from ..notices import logger
+from ..scheduling.events import (
+    Began,
+    Decision,
+    Ended,
+    Event,
+    Refuse,
+    Request,
+    Resize,
+    Resume,
+    Start,
+    Submitted,
+    Suspend,
+    WakeAt,
+    Woke,
+)
+from ..scheduling.scheduler import Scheduler
+from .door import Outcome
+from .node import Node
+from .recorder import Recorder
+from .ticket import Ticket
+
+LONG_WAIT_SECONDS = 60.0
+CLOSED = "the pool has been closed"
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        nodes: Mapping[str, Node],
+        recorder: Recorder,
+        loop: asyncio.AbstractEventLoop,
+    ) -> None:
+        self.tickets: dict[str, Ticket] = {}
+        self._scheduler = scheduler
+        self._nodes = nodes
+        self._recorder = recorder
+        self._loop = loop
+        self._lock = threading.RLock()
+        self._events: deque[Event] = deque()
+        self._draining = False
+        self._closed = False
+        self._patience = LONG_WAIT_SECONDS
+        loop.call_soon_threadsafe(self._report_long_wait)
+
+    def submit(
+        self, request: Request, on_decision: Callable[[Ticket, Exception | None], None]
+    ) -> Ticket:
+        with self._lock:
+            if self._closed:
+                raise InfrastructureError(CLOSED)
+            ticket = Ticket(request, on_decision, time.monotonic() - request.age)
+            self.tickets[request.id] = ticket
+            self._feed(Submitted(request))
+        return ticket
+
+    def began(self, request_id: str) -> None:
+        if ticket := self.tickets.get(request_id):
+            if ticket.request.needs.apis:
+                self.tell(Began(request_id))
+            ticket.began_at = time.monotonic()
+
+    def finish(self, request_id: str, outcome: Outcome) -> None:
+        """End an action and record it, unless that has been done."""
+        ticket, now = self.withdraw(request_id)
+        if ticket:
+            self._recorder.action(ticket, outcome, now)
+
+    def withdraw(self, request_id: str) -> tuple[Ticket | None, float]:
+        """Take back whatever a request holds. Returns its ticket, once, and the time."""
+        with self._lock:
+            now = time.monotonic()
+            if ticket := self.tickets.pop(request_id, None):
+                if ticket.grant is None:
+                    ticket.waited_for = self._scheduler.waits_for(request_id)
+                self._feed(Ended(request_id))
+        return ticket, now
+
+    def tell(self, event: Event) -> None:
+        with self._lock:
+            self._feed(event)
+
+    def close(self) -> None:
+        """Accept nothing more, and fail whatever waits."""
+        with self._lock:
+            self._closed = True
+            for ticket in list(self.tickets.values()):
+                ticket.decide(InfrastructureError(CLOSED))
+
+    def _feed(self, event: Event) -> None:
+        self._events.append(event)
+        # A decision's callback, or a finaliser run by the garbage collector, can bring us here
+        # again on the same thread. Its event waits its turn.
+        if self._draining:
+            return
+        self._draining = True
+        try:
+            while self._events:
+                now = time.monotonic()
+                for decision in self._scheduler.handle(self._events.popleft(), now):
+                    if not self._closed:
+                        self._carry_out(decision, now)
+        finally:
+            self._draining = False
+
+    def _carry_out(self, decision: Decision, now: float) -> None:
+        if isinstance(decision, WakeAt):
+            self._recorder.grant_change("wake", now, wake_at=decision.time)
+            self._loop.call_soon_threadsafe(self._wake_at, decision.time)
+            return
+        if (ticket := self.tickets.get(decision.id)) is None:
+            return
+        match decision:
+            case Start(_, grant, waited_for):
+                ticket.grant, ticket.waited_for, ticket.granted_at = grant, waited_for, now
+                ticket.hold(min(grant.cpus, len(grant.cores)), now)
+                grant.cores = self._nodes[grant.node].real_cores(grant.cores)
+                ticket.decide(None)
+            case Refuse(_, reason, transient):
+                ticket.decide((InfrastructureError if transient else RefusedError)(reason))
+            case Resize(_, cores) | Resume(_, cores):
+                self._regrant(ticket, type(decision).__name__.lower(), cores, now)
+            case Suspend():
+                self._regrant(ticket, "suspend", (), now)
+
+    def _regrant(self, ticket: Ticket, decision: str, cores: tuple[int, ...], now: float) -> None:
+        assert ticket.grant is not None
+        ticket.hold(len(cores), now)
+        ticket.grant.cores = self._nodes[ticket.grant.node].real_cores(cores)
+        self._recorder.grant_change(decision, now, ticket.request.id, ticket.grant.cores)
+        self._loop.call_soon_threadsafe(lambda: ticket.on_regrant and ticket.on_regrant())
+
+    def _wake_at(self, moment: float) -> None:
+        # The loop may fire a timer a hair early.
+        if (delay := moment - time.monotonic()) > 0:
+            self._loop.call_later(delay, self._wake_at, moment)
+        else:
+            self.tell(Woke())
+
+    def _report_long_wait(self) -> None:
+        self._loop.call_later(LONG_WAIT_SECONDS / 4, self._report_long_wait)
+        with self._lock:
+            waiting = [ticket for ticket in list(self.tickets.values()) if ticket.on_decision]
+            if not waiting or time.monotonic() - waiting[0].submitted_at < self._patience:
+                return
+            oldest = waiting[0].request
+            cause = self._scheduler.waits_for(oldest.id) or "its turn"
+        logger.warning(
+            "%r has waited over %d s for %s; %d requests wait in all.",
+            *(oldest.name, self._patience, cause, len(waiting)),
+        )
+        # Under heavy load long waits are normal, so each report raises the bar for the next.
+        self._patience *= 2

@@ -1,0 +1,91 @@
+"""The one interface through which clients reach a pool. All that crosses it is serialisable."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from ..managers.worker_wire import Call, CallResult, LogLine
+from ..sandbox.messages import Command, ExecResult, SandboxSpec
+from ..scheduling.events import Origin, Request
+from ..scheduling.quotas import ApiLimit
+from ..scheduling.resources import Grant
+
+
+@dataclass(slots=True)
+class Outcome:
+    """How an action ended."""
+
+    status: str
+    error: str | None = None
+    exec_seconds: float | None = None
+    cpu_seconds: float | None = None
+    exit_code: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SandboxInfo:
+    id: str
+    node: str
+    backend: str
+    workdir: str
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """How a trajectory ended."""
+
+    status: str
+    reward: float | None
+    cause: str | None
+    turns: int
+
+
+@dataclass(slots=True)
+class Usage:
+    """The totals of a trajectory's actions."""
+
+    actions: int = 0
+    act_seconds: float = 0.0
+    queue_seconds: float = 0.0
+    cpu_seconds_used: float = 0.0
+
+
+class Door(Protocol):
+    """Coroutines wait for an answer. Cancelling one returns once its work has really stopped.
+
+    Plain methods are one-way messages, which never wait and are safe from any thread.
+    """
+
+    async def acquire(self, request: Request) -> Grant:
+        """A grant for a body that the client runs. `release` must follow, whatever happens."""
+
+    def began(self, action_id: str) -> None:
+        """The body is about to run."""
+
+    def release(self, action_id: str, outcome: Outcome) -> None:
+        """End an action, granted or still waiting. Only the first outcome counts."""
+
+    async def call(
+        self, request: Request, call: Call, log: Callable[[LogLine], None]
+    ) -> CallResult:
+        """Run a function in a worker process."""
+
+    async def open_sandbox(self, request: Request, spec: SandboxSpec) -> SandboxInfo:
+        """Its id is the request's. `close_sandbox` must follow, whatever happens."""
+
+    async def exec(self, request: Request, command: Command) -> ExecResult: ...
+
+    async def write(self, sandbox: str, path: str, data: bytes) -> None: ...
+
+    async def read(self, sandbox: str, path: str) -> bytes: ...
+
+    async def kill_processes(self, sandbox: str) -> None: ...
+
+    async def close_sandbox(self, sandbox: str) -> None: ...
+
+    def declare_api(self, name: str, limit: ApiLimit) -> None:
+        """Give an API this limit, unless the pool has one for it."""
+
+    def begin_trajectory(self, origin: Origin) -> None: ...
+
+    async def end_trajectory(self, origin: Origin, verdict: Verdict) -> Usage: ...

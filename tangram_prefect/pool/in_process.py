@@ -1,0 +1,196 @@
+"""Runs an action's body in this process, under a grant that lasts exactly as long as the body."""
+
+import asyncio
+import ctypes
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+from ..context import active_grant
+from ..errors import RefusedError, blame_agent
+from ..loops import block_on, in_thread
+from ..scheduling.counting import count_down
+from ..scheduling.events import Request
+from ..scheduling.resources import Grant
+from .declared import ActionSpec, new_request
+from .door import Door, Outcome
+from .outcomes import outcome_of
+from .pool import current_door
+
+T = TypeVar("T")
+
+
+class _LoopUse(threading.local):
+    """The resources of the actions that need this thread's event loop in order to finish."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[frozenset[str]] = Counter()
+
+
+_loop_use = _LoopUse()
+
+
+def check_may_block(spec: ActionSpec) -> None:
+    """Refuse to block an event loop on resources that its own actions would never give back."""
+    for resources in _loop_use.counts:
+        if shared := resources & spec.needs.resources:
+            raise RefusedError(
+                f"waiting for {spec.name!r} here would block an event loop whose own actions use "
+                f"{min(shared)}, and so could deadlock. Use `await {spec.name}.submit(...)`"
+            )
+
+
+def timeout_error(spec: ActionSpec) -> TimeoutError:
+    error = TimeoutError(f"action {spec.name!r} exceeded its timeout of {spec.timeout:g} s")
+    # An agent can make a tool or a verifier slow, but not someone's API.
+    return error if spec.needs.apis else blame_agent(error)
+
+
+async def run_async(
+    spec: ActionSpec,
+    body: Callable[[], Awaitable[T]],
+    age: float = 0.0,
+    on_grant: Callable[[], None] | None = None,
+) -> T:
+    door, request = current_door(), new_request(spec, True, age)
+    counts, deadline = _loop_use.counts, None
+    counts[spec.needs.resources] += 1
+    try:
+        token = active_grant.set(await door.acquire(request))
+        try:
+            if on_grant:
+                on_grant()
+            door.began(request.id)
+            if spec.timeout is None:
+                result = await body()
+            else:
+                async with asyncio.timeout(spec.timeout) as deadline:
+                    result = await body()
+        finally:
+            # A coroutine whose loop was closed under it is finalised in some other context.
+            with suppress(ValueError):
+                active_grant.reset(token)
+    except BaseException as error:
+        if isinstance(error, TimeoutError) and deadline and deadline.expired():
+            door.release(request.id, Outcome("timeout"))
+            raise timeout_error(spec) from None
+        door.release(request.id, outcome_of(error))
+        raise
+    finally:
+        count_down(counts, spec.needs.resources)
+    door.release(request.id, Outcome("completed"))
+    return result
+
+
+async def run_on_thread(
+    spec: ActionSpec,
+    body: Callable[[], T],
+    age: float = 0.0,
+    on_grant: Callable[[], None] | None = None,
+) -> T:
+    """A sync body gets its thread only once it has its grant."""
+    door, request = current_door(), new_request(spec, True, age)
+    counts = _loop_use.counts
+    counts[spec.needs.resources] += 1
+    try:
+        grant = await _acquire(door, request)
+    finally:
+        count_down(counts, spec.needs.resources)
+    if on_grant:
+        on_grant()
+    runner = _SyncBody(door, grant, body)
+    try:
+        async with asyncio.timeout(spec.timeout) as deadline:
+            return await in_thread(runner.run)
+    except BaseException:
+        runner.abandon("timeout" if deadline.expired() else "cancelled")
+        if deadline.expired():
+            raise timeout_error(spec) from None
+        raise
+
+
+def run_blocking(spec: ActionSpec, body: Callable[[], T]) -> T:
+    check_may_block(spec)
+    if spec.timeout is not None:
+        return block_on(run_on_thread(spec, body))
+    door, request = current_door(), new_request(spec, in_process=True)
+    try:
+        return _SyncBody(door, block_on(_acquire(door, request)), body).run()
+    except BaseException as error:
+        door.release(request.id, outcome_of(error))
+        raise
+
+
+async def _acquire(door: Door, request: Request) -> Grant:
+    try:
+        return await door.acquire(request)
+    except BaseException as error:
+        door.release(request.id, outcome_of(error))
+        raise
+
+
+class _Abandoned(BaseException):
+    """Raised in a body's thread once nobody waits for it."""
+
+
+class _SyncBody(Generic[T]):
+    """A thread cannot be killed, so the grant goes back only when the body really ends."""
+
+    def __init__(self, door: Door, grant: Grant, body: Callable[[], T]) -> None:
+        self._door, self._grant, self._body = door, grant, body
+        self._lock = threading.Lock()
+        self._thread: int | None = None
+        self._abandoned_as: str | None = None
+
+    def run(self) -> T:
+        outcome = Outcome("completed")
+        token, before = active_grant.set(self._grant), _pin_thread(self._grant.cores)
+        used = time.thread_time()
+        try:
+            return self._run_interruptibly()
+        except BaseException as error:
+            outcome = outcome_of(error)
+            raise
+        finally:
+            outcome = Outcome(self._abandoned_as) if self._abandoned_as else outcome
+            outcome.cpu_seconds = time.thread_time() - used
+            self._door.release(self._grant.action_id, outcome)
+            _pin_thread(before)
+            active_grant.reset(token)
+
+    def abandon(self, status: str) -> None:
+        """Interrupt the body at its next Python instruction. A blocking call ends first."""
+        with self._lock:
+            self._abandoned_as = status
+            if self._thread is not None:
+                _raise_in_thread(self._thread, ctypes.py_object(_Abandoned))
+
+    def _run_interruptibly(self) -> T:
+        try:
+            with self._lock:
+                if self._abandoned_as:
+                    raise _Abandoned
+                self._thread = threading.get_ident()
+            self._door.began(self._grant.action_id)
+            return self._body()
+        finally:
+            with self._lock:
+                self._thread = None
+
+
+def _raise_in_thread(thread: int, exception: object) -> None:
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), exception)
+
+
+def _pin_thread(cores: tuple[int, ...]) -> tuple[int, ...]:
+    """Returns the cores that the calling thread had."""
+    if not cores or not hasattr(os, "sched_setaffinity"):
+        return ()
+    before = tuple(os.sched_getaffinity(0))
+    with suppress(OSError):
+        os.sched_setaffinity(0, cores)
+    return before

@@ -1,0 +1,215 @@
+"""`Pool`, and the rules for which pool an action goes to."""
+
+import atexit
+import os
+import threading
+from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
+from functools import cache
+from pathlib import Path
+from typing import Self
+
+from ..context import Process
+from ..errors import ConfigError, RefusedError
+from ..scheduling.catalog import make_scheduler
+from ..scheduling.quotas import Quota
+from ..scheduling.scheduler import Scheduler
+from ..telemetry.writer import process_writer
+from .config import PoolConfig
+from .door import Door
+from .local import LocalPool
+from .node import Node, describe_machine
+from .recorder import Recorder
+
+_entered: ContextVar[tuple["Pool", ...]] = ContextVar("tangram_pools", default=())
+_open_pools: list["Pool"] = []
+_running_pools: set["Pool"] = set()
+_pools_by_file: dict[Path, "Pool"] = {}
+_lookup_lock = threading.RLock()
+
+
+class Pool:
+    """The cores, memory, GPUs and API limits that actions share.
+
+    It starts on first use. Leaving the last `with` block or flow that uses it stops its sandboxes
+    and workers; it can be used again afterwards.
+
+    Args:
+        cpus: How many cores. By default, all that affinity and cgroup limits allow.
+        cpuset: Which cores, such as "2-7", to leave the others to a trainer.
+        memory: What sandboxes and actions may reserve in all. By default, the machine's.
+        gpus: A count, or a list of device numbers. None are used unless named here.
+        apis: Limits by name, such as `{"search": {"concurrency": 4, "rate": "10/s"}}`.
+        scheduler: "paper", or one of the baselines "fixed-N", "share-N" and "reserve-N".
+    """
+
+    def __init__(
+        self,
+        *,
+        cpus: int | None = None,
+        cpuset: str | Iterable[int] | None = None,
+        memory: str | int | None = None,
+        gpus: int | Iterable[int] | None = None,
+        apis: Mapping[str, Mapping[str, object]] | None = None,
+        scheduler: str | None = None,
+    ) -> None:
+        self._configure(
+            PoolConfig.from_arguments(
+                cpus=cpus, cpuset=cpuset, memory=memory, gpus=gpus, apis=apis, scheduler=scheduler
+            )
+        )
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> "Pool":
+        """A new pool from a YAML file, whose keys are the constructor's arguments."""
+        config = PoolConfig.from_file(Path(path).expanduser())
+        try:
+            return pool_from_config(config)
+        except ConfigError as error:
+            raise ConfigError(f"{path}: {error}") from None
+
+    @property
+    def cpus(self) -> int:
+        return len(self._spec.cores)
+
+    @property
+    def memory_bytes(self) -> int:
+        return self._spec.memory
+
+    def __enter__(self) -> Self:
+        with self._lock:
+            self._users += 1
+            _open_pools.append(self)
+        _entered.set((*_entered.get(), self))
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        _entered.set(_entered.get()[:-1])
+        with self._lock:
+            self._users -= 1
+            _open_pools.reverse()
+            _open_pools.remove(self)
+            _open_pools.reverse()
+            if not self._users and not self._used_outside_blocks:
+                self._stop()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # Prefect pickles flows, and with them their task runners.
+        return pool_from_config, (self._config,)
+
+    def __repr__(self) -> str:
+        return f"Pool(cpus={self.cpus}, scheduler={self._config.scheduler!r})"
+
+    def _configure(self, config: PoolConfig) -> None:
+        self._config = config
+        self._spec, self._cores = describe_machine(config)
+        self._quotas: dict[str, Quota] = {}
+        self._new_scheduler()
+        self._forget_process()
+
+    def _forget_process(self) -> None:
+        self._lock = threading.RLock()
+        self._users = 0
+        self._used_outside_blocks = False
+        self._local: LocalPool | None = None
+
+    def _new_scheduler(self) -> Scheduler:
+        limits = {name: api.limit() for name, api in self._config.apis.items()}
+        try:
+            scheduler = make_scheduler(self._config.scheduler, [self._spec], limits)
+        except ValueError as error:
+            raise ConfigError(f"scheduler: {error}") from None
+        # Rate windows outlast a restart, or each new step would open with a second burst.
+        scheduler.ledger.quotas.update(self._quotas)
+        self._quotas = scheduler.ledger.quotas
+        return scheduler
+
+    def _door(self) -> Door:
+        if local := self._local:
+            return local
+        with self._lock:
+            if self._local is None:
+                recorder = Recorder(process_writer(), self._config.scheduler)
+                nodes = [Node(self._spec, self._cores)]
+                self._local = LocalPool(nodes, self._new_scheduler(), recorder)
+                _running_pools.add(self)
+            return self._local
+
+    def _stop(self) -> None:
+        with self._lock:
+            if self._local:
+                try:
+                    self._local.close()
+                finally:
+                    self._local = None
+                    _running_pools.discard(self)
+
+
+PoolLike = Pool | str | os.PathLike[str] | None
+
+
+def pool_from_config(config: PoolConfig) -> Pool:
+    pool = Pool.__new__(Pool)
+    pool._configure(config)
+    return pool
+
+
+def resolve_pool(source: PoolLike) -> Pool:
+    """The pool that a `pool=` argument means. All who name one file share one pool."""
+    if isinstance(source, Pool):
+        return source
+    if source is None:
+        return _ambient_pool() or _default_pool()
+    if not isinstance(source, str | os.PathLike) or "://" in os.fspath(source):
+        raise ConfigError(f"pool must be a Pool or the path of a YAML file, not {source!r}")
+    fresh, key = Pool.from_file(source), Path(source).expanduser().resolve()
+    with _lookup_lock:
+        known = _pools_by_file.get(key)
+        if known is None or known._config != fresh._config:
+            known = _pools_by_file[key] = fresh
+        return known
+
+
+def current_door() -> Door:
+    if Process.working_on:
+        raise RefusedError(
+            f"action {Process.working_on!r} runs in a worker process, which cannot reach the pool. "
+            "Start other actions and sandboxes from the flow, or give it in_process=True"
+        )
+    pool = _ambient_pool()
+    if pool is None:
+        pool = _default_pool()
+        pool._used_outside_blocks = True
+    return pool._door()
+
+
+def _ambient_pool() -> Pool | None:
+    """A thread that the user started has no context, so it gets the pool opened last."""
+    return next(reversed(_entered.get() or _open_pools), None)
+
+
+def _default_pool() -> Pool:
+    with _lookup_lock:
+        return _pool_named(os.environ.get("TANGRAM_POOL"))
+
+
+@cache
+def _pool_named(path: str | None) -> Pool:
+    return resolve_pool(path) if path else Pool()
+
+
+@atexit.register
+def _stop_all() -> None:
+    for pool in list(_running_pools):
+        pool._stop()
+
+
+def _forget_parent() -> None:
+    """A forked child has none of its parent's threads, and must not stop its sandboxes."""
+    for pool in _running_pools:
+        pool._forget_process()
+    _running_pools.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent)

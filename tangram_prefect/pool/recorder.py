@@ -1,0 +1,143 @@
+"""Turns what happens in a pool into telemetry rows."""
+
+import threading
+import time
+
+from ..context import new_id
+from ..sandbox.session import Session
+from ..scheduling.events import Origin
+from ..scheduling.resources import Elastic
+from ..telemetry.writer import TelemetryWriter
+from .door import Outcome, Usage, Verdict
+from .ticket import Ticket
+
+_MAX_ERROR_CHARACTERS = 1000
+
+
+class Recorder:
+    def __init__(self, writer: TelemetryWriter, scheduler: str) -> None:
+        self._writer = writer
+        self._scheduler = scheduler
+        # One offset for the pool's life, so that a clock adjustment cannot reorder rows.
+        self._epoch = time.time() - time.monotonic()
+        self._trajectories: dict[str | None, tuple[float, Usage]] = {}
+        self._adding = threading.RLock()
+
+    def action(self, ticket: Ticket, outcome: Outcome, now: float) -> None:
+        request, grant, granted_at = ticket.request, ticket.grant, ticket.granted_at
+        needs = request.needs
+        act = now - ticket.submitted_at
+        queue = act if granted_at is None else granted_at - ticket.submitted_at
+        execution = outcome.exec_seconds
+        if execution is None:
+            execution = now - ticket.began_at if ticket.began_at else 0.0
+        execution = min(execution, act - queue)
+        row = _origin_columns(request.origin)
+        row.update(
+            action_id=request.id,
+            name=request.name,
+            status=outcome.status,
+            waited_for=ticket.waited_for,
+            submitted_at=self._epoch + ticket.submitted_at,
+            started_at=granted_at and self._epoch + granted_at,
+            ended_at=self._epoch + now,
+            queue_s=queue,
+            overhead_s=act - queue - execution,
+            exec_s=execution,
+            act_s=act,
+            cpus=grant.cpus if grant else 0,
+            cpu_seconds_held=ticket.core_seconds(now),
+            cpu_seconds_used=outcome.cpu_seconds,
+            gpus=len(grant.devices) if grant else 0,
+            memory_bytes=grant.memory_bytes if grant else 0,
+            node=grant and grant.node,
+            cores=grant and grant.cores,
+            devices=grant and grant.devices,
+            apis=dict(needs.apis),
+            min_cpus=needs.min_cpus,
+            max_cpus=needs.cpu.max if isinstance(needs.cpu, Elastic) else needs.cpu,
+            verifier=request.verifier,
+            sandbox=request.sandbox,
+            parent_id=request.parent,
+            exit_code=outcome.exit_code,
+            error=outcome.error and outcome.error[:_MAX_ERROR_CHARACTERS],
+            scheduler=self._scheduler,
+        )
+        self._writer.write("actions", row)
+        if open_trajectory := self._trajectories.get(request.origin.trajectory):
+            usage = open_trajectory[1]
+            with self._adding:
+                usage.actions += 1
+                usage.act_seconds += act
+                usage.queue_seconds += queue
+                usage.cpu_seconds_used += outcome.cpu_seconds or 0.0
+
+    def grant_change(
+        self,
+        decision: str,
+        now: float,
+        action_id: str | None = None,
+        cores: tuple[int, ...] | None = None,
+        wake_at: float | None = None,
+    ) -> None:
+        row = {
+            "change_id": new_id(),
+            "action_id": action_id,
+            "decision": decision,
+            "decided_at": self._epoch + now,
+            "cores": cores,
+            "wake_at": wake_at and self._epoch + wake_at,
+        }
+        self._writer.write("grant_changes", row)
+
+    def sandbox(
+        self, ticket: Ticket, outcome: Outcome, session: Session | None, now: float
+    ) -> None:
+        granted_at, ready_at = ticket.granted_at, ticket.began_at
+        row = _origin_columns(ticket.request.origin)
+        row.update(
+            sandbox=ticket.request.id,
+            backend=session and session.enclosure.backend,
+            image=session and session.enclosure.image,
+            status=outcome.status,
+            waited_for=ticket.waited_for,
+            submitted_at=self._epoch + ticket.submitted_at,
+            started_at=granted_at and self._epoch + granted_at,
+            ended_at=self._epoch + now,
+            queue_s=(granted_at or now) - ticket.submitted_at,
+            start_s=granted_at and ready_at and ready_at - granted_at,
+            memory_bytes=ticket.grant.memory_bytes if ticket.grant else 0,
+            background_cpu_seconds=session and session.background_cpu_seconds,
+            node=ticket.grant and ticket.grant.node,
+            error=outcome.error and outcome.error[:_MAX_ERROR_CHARACTERS],
+        )
+        self._writer.write("sandboxes", row)
+
+    def begin_trajectory(self, origin: Origin) -> None:
+        self._trajectories[origin.trajectory] = time.monotonic(), Usage()
+
+    def end_trajectory(self, origin: Origin, verdict: Verdict) -> Usage:
+        started_at, usage = self._trajectories.pop(origin.trajectory)
+        row = _origin_columns(origin)
+        row.update(
+            status=verdict.status,
+            reward=verdict.reward,
+            cause=verdict.cause,
+            turns=verdict.turns,
+            started_at=self._epoch + started_at,
+            ended_at=self._epoch + time.monotonic(),
+        )
+        self._writer.write("trajectories", row)
+        return usage
+
+
+def _origin_columns(origin: Origin) -> dict[str, object]:
+    return {
+        "run_id": origin.run_id,
+        "job": origin.job,
+        "step": origin.step,
+        "task": origin.task,
+        "group_id": origin.group,
+        "trajectory": origin.trajectory,
+        "labels": origin.labels,
+    }

@@ -1,0 +1,43 @@
+"""A request's life in the pool, from submission to its end."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..scheduling.events import Request
+from ..scheduling.resources import Grant
+
+
+@dataclass(slots=True)
+class Ticket:
+    """Times are monotonic."""
+
+    request: Request
+    # Called once, on any thread: with None at the grant, or with the error that ends the wait.
+    on_decision: Callable[["Ticket", Exception | None], None] | None
+    submitted_at: float
+    grant: Grant | None = None
+    waited_for: str | None = None
+    granted_at: float | None = None
+    began_at: float | None = None
+    # Called on the pool's loop after the grant's cores have changed.
+    on_regrant: Callable[[], object] | None = None
+    cpus_held: int = 0
+    _held_since: float = 0.0
+    _core_seconds: float = 0.0
+
+    @property
+    def pace(self) -> float:
+        """The share of its minimum that the action holds."""
+        return self.cpus_held / (self.request.needs.min_cpus or 1)
+
+    def hold(self, cpus: int, now: float) -> None:
+        self._core_seconds = self.core_seconds(now)
+        self.cpus_held, self._held_since = cpus, now
+
+    def core_seconds(self, now: float) -> float:
+        return self._core_seconds + self.cpus_held * (now - self._held_since)
+
+    def decide(self, error: Exception | None) -> None:
+        callback, self.on_decision = self.on_decision, None
+        if callback:
+            callback(self, error)

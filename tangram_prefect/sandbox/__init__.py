@@ -1,0 +1,1 @@
+"""The `Sandbox` handle, a module per backend, and the executor that runs inside."""

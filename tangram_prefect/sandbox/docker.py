@@ -1,0 +1,208 @@
+"""The `docker` backend: a container whose first process is the executor, attached for life."""
+
+import socket
+import threading
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from docker.types import LogConfig
+
+from ..errors import InfrastructureError
+from ..managers.cgroups import Cgroup, cgroup_of
+from ..managers.cpu import CgroupControl, CpuControl
+from ..notices import tell_once
+from ..owner import current_owner
+from ..units import format_cores
+from .backend import SYSTEM_PATH, Death, Enclosure
+from .channel import PYTHON_ARGUMENTS, AffinityControl, Channel
+from .engine import OWNER_LABEL, Engine
+from .messages import WORKDIR, SandboxSpec
+
+# What root needs to install packages and to act for other users, and no more.
+_CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID"]
+
+_FIND_PYTHON = """\
+for python in /usr/bin/python3 python3 python; do
+    command -v "$python" >/dev/null && exec "$python" "$@"
+done
+echo "the image has no python3, which our executor needs" >&2
+exit 127"""
+
+
+class DockerEnclosure(Enclosure):
+    backend = "docker"
+    can_switch_user = True
+
+    def __init__(
+        self,
+        sandbox_id: str,
+        spec: SandboxSpec,
+        cores: Collection[int],
+        engine: Engine,
+        image: tuple[str, dict[str, Any]],
+    ) -> None:
+        super().__init__(sandbox_id, spec, cores)
+        self._engine = engine
+        self._name = f"tangram-{sandbox_id}"
+        self.image, details = image
+        self._image_id = details["Id"]
+        config = details.get("Config") or {}
+        variables = (entry.partition("=") for entry in config.get("Env") or ())
+        self.env = {"PATH": SYSTEM_PATH, **{name: value for name, _, value in variables}}
+        self.workdir = spec.workdir or config.get("WorkingDir") or WORKDIR
+        self.user = config.get("User") or ""
+        self.channel = Channel(spec.max_output, docker_framing=True)
+
+    async def start(self) -> None:
+        connection = await self._engine.call(f"start a container of {self.image!r}", self._run)
+        await self.channel.open(connection, same_python=False)
+        self.cpu = await self._best_control()
+
+    async def cause_of_death(self) -> tuple[Death, str]:
+        def final_state() -> dict[str, Any]:
+            with suppress(OSError):  # Still running: it is the connection that broke.
+                self._engine.api.wait(self._name, timeout=2)
+            return self._state()
+
+        try:
+            state = await self._engine.call("say why a container stopped", final_state)
+        except InfrastructureError as error:
+            return "killed", str(error)
+        output = self.channel.stderr.decode(errors="replace").strip()
+        evidence = f"exit code {state['ExitCode']}: {output}".rstrip(": ")
+        if state["Running"]:
+            return "killed", "the engine dropped the connection"
+        # 255 is what a restarted engine records, and 0 follows a closed connection.
+        if state["ExitCode"] in (0, 137, 255):
+            was_oom = state["ExitCode"] == 137 and state["OOMKilled"]
+            return "out_of_memory" if was_oom else "killed", evidence
+        return "wrecked", evidence
+
+    async def destroy(self) -> None:
+        try:
+            await self._engine.call("remove a container", lambda: self._engine.remove(self._name))
+        finally:
+            self.channel.close()
+
+    async def oom_kills(self) -> int:
+        if (kills := self.cgroup.oom_kills()) is not None:
+            return kills
+        return int((await self._engine.call("inspect a container", self._state))["OOMKilled"])
+
+    def _run(self) -> socket.socket:
+        api = self._engine.api
+        created = api.create_container(
+            self._image_id,
+            name=self._name,
+            entrypoint=["/bin/sh", "-c", _FIND_PYTHON, "sh", *PYTHON_ARGUMENTS],
+            user="0:0",
+            hostname="sandbox",
+            labels={OWNER_LABEL: current_owner()},
+            # Attached input closes with its client, so the container stops if we are killed.
+            stdin_open=True,
+            healthcheck={"test": ["NONE"]},
+            host_config=self._host_config(),
+            use_config_proxy=False,
+        )
+        streams = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
+        connection = _plain_socket(api.attach_socket(self._name, params=streams))
+        try:
+            api.start(self._name)
+            found = cgroup_of(self._state()["Pid"])
+        except BaseException:
+            connection.close()
+            raise
+        # An engine on another machine reports a pid that means some other process here.
+        ours = {name: path for name, path in found.folders.items() if created["Id"] in path}
+        self.cgroup = Cgroup(found.version, ours)
+        return connection
+
+    def _host_config(self) -> Any:
+        spec = self.spec
+        writable = ("/tmp", self.workdir) if spec.read_only else ()
+        return self._engine.api.create_host_config(
+            network_mode="default" if spec.network else "none",
+            mem_limit=spec.memory,
+            memswap_limit=spec.memory,
+            pids_limit=spec.pids,
+            cap_drop=["ALL"],
+            cap_add=_CAPABILITIES,
+            security_opt=["no-new-privileges"],
+            read_only=spec.read_only,
+            tmpfs=dict.fromkeys(writable, f"exec,mode=1777,size={spec.memory}"),
+            init=False,
+            # The engine would otherwise write the whole channel to its disk.
+            log_config=LogConfig(type="none"),
+        )
+
+    def _state(self) -> dict[str, Any]:
+        return dict(self._engine.api.inspect_container(self._name)["State"])
+
+    async def _best_control(self) -> CpuControl:
+        if self.cgroup.can_set_cores():
+            return CgroupControl(self.cgroup)
+        control = UpdateControl(self._engine, self._name)
+        if await control.works(self.cores):
+            return control
+        tell_once(
+            "This Docker engine cannot set cpusets, so cores are granted by affinity, which a "
+            "command can undo. `tangram doctor` says how to get them."
+        )
+        return AffinityControl(self.channel)
+
+
+class UpdateControl:
+    """Docker's update call: some 20 ms, but it needs no access to the container's cgroup."""
+
+    costly = True
+    exclusive = True
+    method = "by Docker's update call; write access to the container's cgroup is faster"
+
+    def __init__(self, engine: Engine, container: str) -> None:
+        self._engine, self._container = engine, container
+
+    async def works(self, cores: Collection[int]) -> bool:
+        try:
+            await self.confine(cores, low_priority=False)
+        except InfrastructureError:
+            return False
+        return True
+
+    async def confine(self, cores: Collection[int], low_priority: bool) -> None:
+        def update() -> Any:
+            return self._engine.api.update_container(
+                self._container,
+                cpuset_cpus=format_cores(cores),
+                cpu_shares=2 if low_priority else 1024,
+            )
+
+        answer = await self._engine.call("set a container's cores", update)
+        for warning in answer.get("Warnings") or ():
+            if "cpuset" in warning.lower():
+                raise InfrastructureError(f"Docker could not set a container's cores: {warning}")
+
+
+def _plain_socket(attached: Any) -> socket.socket:
+    """A socket that the event loop can own, in place of docker-py's wrapper."""
+    inner = getattr(attached, "_sock", attached)
+    if type(inner) is socket.socket:
+        connection = inner.dup()
+        attached._response.close()
+        inner.close()
+        return connection
+    # TLS and SSH connections can only be used by blocking, so threads relay them.
+    ours, theirs = socket.socketpair()
+    inner.settimeout(None)
+    for source, target in ((theirs, inner), (inner, theirs)):
+        threading.Thread(target=_relay, args=(source, target, attached), daemon=True).start()
+    return ours
+
+
+def _relay(source: Any, target: Any, keep_alive: object) -> None:
+    with suppress(OSError):
+        while data := source.recv(65536):
+            target.sendall(data)
+    with suppress(OSError):
+        target.shutdown(socket.SHUT_RDWR)
+    source.close()

@@ -1,0 +1,48 @@
+"""What a client asks of a sandbox, and what it gets back. All of it is serialisable."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+BACKENDS = ("auto", "docker", "bubblewrap", "process")
+WORKDIR = "/workspace"
+
+Status = Literal["exited", "timeout", "out_of_memory", "sandbox_lost"]
+
+
+@dataclass(frozen=True, slots=True)
+class SandboxSpec:
+    backend: str = "auto"
+    image: str | None = None
+    memory: int = 2**30
+    network: bool = False
+    read_only: bool = False
+    env: dict[str, str] = field(default_factory=dict)
+    workdir: str | None = None
+    pids: int = 1024
+    max_output: int = 2**20
+    max_transfer: int = 100 * 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    script: str
+    timeout: float | None = None
+    cwd: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    user: str | None = None
+    stdin: bytes = b""
+
+
+@dataclass(frozen=True, slots=True)
+class ExecResult:
+    """How a command ended. Every status here is the agent's own outcome.
+
+    `exit_code` is None after a timeout or in a lost sandbox, and 128 + N after signal N.
+    Past the output limit, a stream keeps its head and its tail, and `truncated` is set.
+    """
+
+    status: Status
+    exit_code: int | None = None
+    stdout: str = ""
+    stderr: str = ""
+    truncated: bool = False

@@ -1,0 +1,1 @@
+"""The record of every action: append-only logs, Parquet, and DuckDB views over both."""

@@ -1,0 +1,97 @@
+"""Where telemetry lives, and the columns of each table. docs/telemetry.md describes them."""
+
+import os
+from pathlib import Path
+
+FORMAT_VERSION = 1
+
+# Stored as seconds since the epoch, and shown by the views as timestamps.
+TIME = "TIME"
+
+_ORIGIN = {
+    "run_id": "VARCHAR",
+    "job": "VARCHAR",
+    "step": "BIGINT",
+    "task": "VARCHAR",
+    "group_id": "VARCHAR",
+    "trajectory": "VARCHAR",
+    "labels": "JSON",
+}
+
+# The first column of each table is its key.
+TABLES = {
+    "actions": {
+        "action_id": "VARCHAR",
+        **_ORIGIN,
+        "name": "VARCHAR",
+        "status": "VARCHAR",
+        "waited_for": "VARCHAR",
+        "submitted_at": TIME,
+        "started_at": TIME,
+        "ended_at": TIME,
+        "queue_s": "DOUBLE",
+        "overhead_s": "DOUBLE",
+        "exec_s": "DOUBLE",
+        "act_s": "DOUBLE",
+        "cpus": "INTEGER",
+        "cpu_seconds_held": "DOUBLE",
+        "cpu_seconds_used": "DOUBLE",
+        "gpus": "INTEGER",
+        "memory_bytes": "BIGINT",
+        "node": "VARCHAR",
+        "cores": "INTEGER[]",
+        "devices": "INTEGER[]",
+        "apis": "MAP(VARCHAR, BIGINT)",
+        "min_cpus": "BIGINT",
+        "max_cpus": "BIGINT",
+        "verifier": "BOOLEAN",
+        "sandbox": "VARCHAR",
+        "parent_id": "VARCHAR",
+        "exit_code": "INTEGER",
+        "error": "VARCHAR",
+        "scheduler": "VARCHAR",
+    },
+    "grant_changes": {
+        "change_id": "VARCHAR",
+        "action_id": "VARCHAR",
+        "decision": "VARCHAR",
+        "decided_at": TIME,
+        "cores": "INTEGER[]",
+        "wake_at": TIME,
+    },
+    "sandboxes": {
+        "sandbox": "VARCHAR",
+        **_ORIGIN,
+        "backend": "VARCHAR",
+        "image": "VARCHAR",
+        "status": "VARCHAR",
+        "waited_for": "VARCHAR",
+        "submitted_at": TIME,
+        "started_at": TIME,
+        "ended_at": TIME,
+        "queue_s": "DOUBLE",
+        "start_s": "DOUBLE",
+        "memory_bytes": "BIGINT",
+        "background_cpu_seconds": "DOUBLE",
+        "node": "VARCHAR",
+        "error": "VARCHAR",
+    },
+    "trajectories": {
+        "trajectory": "VARCHAR",
+        **_ORIGIN,
+        "status": "VARCHAR",
+        "reward": "DOUBLE",
+        "cause": "VARCHAR",
+        "turns": "INTEGER",
+        "started_at": TIME,
+        "ended_at": TIME,
+    },
+}
+
+
+def tangram_home() -> Path:
+    return Path(os.environ.get("TANGRAM_HOME") or "~/.tangram").expanduser().absolute()
+
+
+def table_folder(home: Path, table: str) -> Path:
+    return home / "telemetry" / f"v{FORMAT_VERSION}" / table
