@@ -1,0 +1,85 @@
+"""`tangram demo`."""
+
+import asyncio
+from typing import Any
+
+from .output import JsonFlag, Report, progress_bar, say, table
+
+GROUP_SIZE = 2
+BASELINE = "reserve-1"
+# A small pool on any machine, so that trajectories outnumber cores as they do in training.
+MOST_CPUS = 2
+
+_FIGURES = {
+    "Step time": ("step_seconds", "{:.1f} s"),
+    "Mean action completion time": ("mean_act", "{:.2f} s"),
+    "  of which queueing": ("mean_queue", "{:.2f} s"),
+    "Mean reward": ("mean_reward", "{:.2f}"),
+    "Trajectories scored": ("scored", "{}"),
+}
+
+
+def demo(*, backend: str = "auto", json: JsonFlag = False) -> Report:
+    """Run one step on the sample tasks, then the same step with a core reserved per trajectory.
+
+    Parameters
+    ----------
+    backend
+        By default bubblewrap, or where that cannot run, process (no isolation).
+    """
+    from ..managers.machine import usable_cpus
+    from ..sandbox import bubblewrap
+    from ..scheduling.catalog import DEFAULT_SCHEDULER
+
+    say("The agent's moves and thinking time are scripted. Commands, tests and timings are real.")
+    if backend == "auto" and (problem := bubblewrap.why_unavailable()):
+        backend = "process"
+        say(f"Its commands run on this machine with no isolation, because {problem}.")
+    elif backend == "auto":
+        backend = "bubblewrap"
+    cpus = min(MOST_CPUS, usable_cpus())
+    runs = {name: _run(name, cpus, backend) for name in (DEFAULT_SCHEDULER, BASELINE)}
+    ours, theirs = runs.values()
+    data = {"agent": "scripted", "backend": backend, "cpus": cpus, "runs": runs}
+    if causes := [*ours["causes"], *theirs["causes"]]:
+        return Report(data, failure=f"some trajectories were not scored: {causes[0]}")
+    speedup = theirs["step_seconds"] / ours["step_seconds"]
+    rows = [
+        (title, *(form.format(run[key]) for run in runs.values()))
+        for title, (key, form) in _FIGURES.items()
+    ]
+    report = Report({**data, "speedup": speedup})
+    report.parts = [
+        "",
+        table(rows, ["", f"per action ({DEFAULT_SCHEDULER})", f"per trajectory ({BASELINE})"]),
+        "",
+        f"Granting cores per action was {speedup:.1f}x as fast, on {cpus} cores with {backend}.",
+        'Next: tangram sql "SELECT scheduler, name, avg(act_s) FROM actions GROUP BY ALL"',
+    ]
+    return report
+
+
+def _run(scheduler: str, cpus: int, backend: str) -> dict[str, Any]:
+    from ..context import rl_step
+    from ..pool.pool import Pool
+    from ..rollout.scripted_agent import ScriptedAgent
+    from ..rollout.step import run_step
+    from ..rollout.task_files import SAMPLE_TASKS, load_tasks
+
+    tasks = load_tasks(SAMPLE_TASKS)
+
+    async def roll_out() -> dict[str, Any]:
+        with progress_bar(f"{scheduler:9}", len(tasks) * GROUP_SIZE) as advance:
+            step = run_step(
+                tasks,
+                agent=ScriptedAgent,
+                group_size=GROUP_SIZE,
+                sandbox={"backend": backend, "memory_request": "64MiB"},
+                on_trajectory=lambda _: advance(step.summary.trajectories),
+            )
+            async for _ in step:
+                pass
+        return step.summary.to_dict()
+
+    with Pool(cpus=cpus, scheduler=scheduler), rl_step(0, job="demo"):
+        return asyncio.run(roll_out())

@@ -1,0 +1,84 @@
+"""The `tangram` command: parses arguments, runs one subcommand, and prints its result or error."""
+
+import json
+import os
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.metadata import version
+
+from cyclopts import App, CycloptsError, Parameter
+
+from ..errors import ConfigError, InfrastructureError
+from .demo import demo
+from .doctor import doctor
+from .output import Report, printable
+from .sql import sql
+from .step import step
+
+USAGE_ERROR, FAILURE, INTERRUPTED = 2, 1, 130
+
+app = App(
+    name="tangram",
+    help="RL rollout steps on Prefect, scheduled action by action, in real sandboxes.",
+    version=lambda: version("tangram-prefect"),
+    default_parameter=Parameter(negative=()),
+)
+for subcommand in (demo, step, sql, doctor):
+    app.command(subcommand)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    as_json = "--json" in arguments
+    # Stop as for Ctrl-C, which leaves nothing running.
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        command, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
+        with _stdout_to_stderr(as_json):
+            report = command(*bound.args, **bound.kwargs)
+    except (CycloptsError, ConfigError) as error:
+        return _fail(str(error), USAGE_ERROR, as_json)
+    except (InfrastructureError, OSError) as error:
+        return _fail(str(error), FAILURE, as_json)
+    except KeyboardInterrupt:
+        return _fail("interrupted; finished work is kept", INTERRUPTED, as_json)
+    return _show(report, as_json) if isinstance(report, Report) else 0
+
+
+def _show(report: Report, as_json: bool) -> int:
+    try:
+        if as_json:
+            failure = {"error": report.failure} if report.failure else {}
+            print(json.dumps({**report.data, **failure}), flush=True)
+        else:
+            report.show()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return _fail(report.failure, FAILURE, as_json=False) if report.failure else 0
+
+
+def _fail(message: str, code: int, as_json: bool) -> int:
+    print(f"tangram: {printable(message, keep_newlines=True)}", file=sys.stderr)
+    if as_json:
+        print(json.dumps({"error": message}))
+    return code
+
+
+@contextmanager
+def _stdout_to_stderr(enabled: bool) -> Iterator[None]:
+    """Whatever an agent or a child process prints must not land in the JSON."""
+    if not enabled:
+        yield
+        return
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)

@@ -1,0 +1,64 @@
+"""Runs a command's work as a flow: on the user's Prefect server, else on a temporary one."""
+
+import logging
+import os
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from ..errors import ConfigError, InfrastructureError
+from ..rollout.summary import StepSummary
+from .output import say
+
+# A server that we start sends no statistics, and may need a while to create its database.
+_DEFAULTS = {
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "DO_NOT_TRACK": "1",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS": "false",
+    "PREFECT_SERVER_EPHEMERAL_ENABLED": "true",
+    "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "180",
+    "PREFECT_LOGGING_LEVEL": "WARNING",
+}
+
+
+async def run_as_flow(
+    name: str, work: Callable[[], Coroutine[Any, Any, None]], summary: StepSummary
+) -> None:
+    for variable, value in _DEFAULTS.items():
+        os.environ.setdefault(variable, value)
+    # Prefect reads its settings as it is imported.
+    from prefect import flow
+
+    from ..orchestration.artifacts import publish_summary
+    from ..orchestration.runner import TangramTaskRunner
+
+    @flow(name=name, task_runner=TangramTaskRunner())
+    async def run() -> None:
+        await work()
+        try:
+            publish_summary(summary)
+        except Exception as error:
+            say(f"The summary could not be sent to Prefect: {error}")
+
+    logging.getLogger("prefect.flow_runs").addFilter(_is_news)
+    await _check_server()
+    await run()
+
+
+async def _check_server() -> None:
+    from prefect import get_client
+    from prefect.settings import PREFECT_API_URL
+
+    if not (url := PREFECT_API_URL.value()):
+        say("Starting a temporary Prefect server. PREFECT_API_URL or --no-prefect saves the wait.")
+        return
+    if error := await get_client().api_healthcheck():
+        raise InfrastructureError(
+            f"cannot reach the Prefect server at {url} ({error}); start it, or pass --no-prefect"
+        )
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """The command explains these errors itself, in a line and with no traceback."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, ConfigError | InfrastructureError)

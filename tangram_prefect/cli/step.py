@@ -1,0 +1,154 @@
+"""`tangram step`."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..errors import ConfigError
+from ..telemetry.schema import tangram_home
+from .output import JsonFlag, Report, progress_bar, table
+
+if TYPE_CHECKING:
+    from ..pool.pool import Pool
+    from ..rollout.step import Step
+
+
+def step(
+    tasks: str,
+    /,
+    *,
+    agent: str,
+    model: str | None = None,
+    group: int = 1,
+    limit: int | None = None,
+    out: Path | None = None,
+    backend: str = "auto",
+    image: str | None = None,
+    memory: str | None = None,
+    pool: Path | None = None,
+    cpus: int | None = None,
+    scheduler: str | None = None,
+    max_turns: int = 10,
+    max_tokens: int | None = None,
+    temperature: float | None = None,
+    verifier_timeout: float = 30,
+    retries: int = 0,
+    job: str | None = None,
+    step: int = 0,
+    no_prefect: bool = False,
+    json: JsonFlag = False,
+) -> Report:
+    """Run one rollout step: a group of trajectories for each task, each in its own sandbox.
+
+    Parameters
+    ----------
+    tasks
+        JSON Lines in HumanEval's or MBPP's fields, plain or gzipped; or "sample".
+    agent
+        oracle, nop, module:Class, or an OpenAI-compatible URL.
+    model
+        The model to ask the endpoint for.
+    group
+        Trajectories for each task.
+    limit
+        Take only the first tasks.
+    out
+        The folder for results. By default, a new one under TANGRAM_HOME.
+    backend
+        auto, bubblewrap, docker, or process (no isolation).
+    image
+        A Docker image with Python in it.
+    memory
+        Each sandbox's limit. By default, 512MiB.
+    pool
+        A pool file. By default TANGRAM_POOL, else this machine.
+    cpus
+        Override the pool's cores.
+    scheduler
+        paper, fixed-N, share-N or reserve-N.
+    max_turns
+        The most replies from the endpoint in a trajectory.
+    max_tokens
+        The most tokens in a reply.
+    temperature
+        The sampling temperature.
+    verifier_timeout
+        Seconds for a task's tests.
+    retries
+        How often an unscored trajectory is run again.
+    job
+        A name for this job in telemetry.
+    step
+        The step's number in telemetry.
+    no_prefect
+        Run outside a flow. It saves starting a temporary server, and leaves no artifact.
+    """
+    # Imported here so that --help and the other commands start at once.
+    from dataclasses import replace
+
+    from ..context import rl_step
+    from ..rollout.agents import is_endpoint
+    from ..rollout.chat_agent import ChatAgent
+    from ..rollout.step import run_step
+    from ..rollout.task_files import load_tasks
+    from ..units import check_seconds
+
+    check_seconds("--verifier-timeout", verifier_timeout)
+    if group < 1:
+        raise ConfigError(f"--group must be at least 1, not {group}")
+    chosen_pool = _pool(pool, cpus, scheduler)
+    loaded = [replace(task, timeout=verifier_timeout) for task in load_tasks(tasks, limit)]
+    sampling = _given(max_tokens=max_tokens, temperature=temperature)
+    chosen_agent: object = agent
+    if is_endpoint(agent):
+        chosen_agent = ChatAgent(agent, model, max_turns=max_turns, sampling=sampling)
+    out = out or tangram_home() / "steps" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    listeners: list[Callable[[int], None]] = []
+    rollout = run_step(
+        loaded,
+        agent=chosen_agent,
+        group_size=group,
+        sandbox=_given(backend=backend, image=image, memory=memory),
+        retries=retries,
+        out=out,
+        on_trajectory=lambda _: [each(rollout.summary.trajectories) for each in listeners],
+    )
+
+    async def roll_out() -> None:
+        with rl_step(step, job=job), progress_bar("Trajectories", len(loaded) * group) as advance:
+            listeners.append(advance)
+            async for _ in rollout:
+                pass
+
+    with chosen_pool:
+        asyncio.run(roll_out() if no_prefect else _as_flow(rollout, roll_out))
+    summary = rollout.summary
+    failure = (
+        None if summary.scored else f"nothing was scored: {summary.causes.most_common()[0][0]}"
+    )
+    rows = [*summary.rows(), ("Results", str(out))]
+    return Report({**summary.to_dict(), "out": str(out)}, [table(rows)], failure)
+
+
+def _pool(file: Path | None, cpus: int | None, scheduler: str | None) -> "Pool":
+    from ..pool.config import PoolConfig
+    from ..pool.pool import pool_from_config, resolve_pool
+
+    overrides = _given(cpus=cpus, scheduler=scheduler)
+    PoolConfig.from_arguments(**overrides)
+    return pool_from_config(resolve_pool(file)._config.model_copy(update=overrides))
+
+
+async def _as_flow(rollout: "Step", roll_out: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    # A mistake should not have to wait for a server to start.
+    await rollout._check_setup()
+    from .prefect_session import run_as_flow
+
+    await run_as_flow("coding-step", roll_out, rollout.summary)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

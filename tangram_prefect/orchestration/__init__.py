@@ -1,0 +1,1 @@
+"""All Prefect glue: `@action`, the task runner, and artifacts."""

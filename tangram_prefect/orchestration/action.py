@@ -1,0 +1,184 @@
+"""`@action`: a Prefect task that runs only while the pool has granted its resource vector."""
+
+import inspect
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
+
+from prefect import Task
+from prefect.context import FlowRunContext
+from prefect.task_engine import run_task_async
+from prefect.utilities.callables import get_call_parameters
+from prefect.utilities.visualization import get_task_viz_tracker
+
+from ..errors import ConfigError
+from ..pool.declared import ActionSpec, Apis, make_needs
+from ..scheduling.resources import Elastic
+from ..units import check_seconds
+from .body import Args, Body
+from .futures import ActionFuture
+from .light import LIGHT_OPTIONS, awaited_as_state, called_as_state, run_light, run_light_blocking
+from .runner import TangramTaskRunner
+from .scheduled_task import ScheduledTask
+from .tracked import for_direct_call
+from .upstream import await_upstream, find_upstream
+
+P = ParamSpec("P")
+R = TypeVar("R")
+T = TypeVar("T")
+
+_TASK_OPTIONS = frozenset(inspect.signature(Task.__init__).parameters) - {"self", "fn"}
+
+
+class Action(ScheduledTask[P, R]):
+    """A task whose every call is scheduled. `fn` is the bare function, as for any task."""
+
+    def __init__(self, fn: Callable[P, R], **options: Any) -> None:
+        for_task = {name: value for name, value in options.items() if name in _TASK_OPTIONS}
+        for_task.setdefault("log_prints", None)  # As for @task: whatever the flow says.
+        super().__init__(fn, **for_task)
+        self._options = options
+        self._signature = inspect.signature(self.fn)
+        try:
+            self._declare(for_task, **{k: v for k, v in options.items() if k not in for_task})
+        except ConfigError as error:
+            raise ConfigError(f"action {self.name!r}: {error}") from None
+
+    def _declare(
+        self,
+        for_task: dict[str, Any],
+        cpu: int | Elastic | None = None,
+        memory: str | int | None = None,
+        gpus: int | Elastic | None = None,
+        api: Apis = None,
+        verifier: bool = False,
+        preemptible: bool = True,
+        track: bool = True,
+        in_process: bool = False,
+        **unknown: Any,
+    ) -> None:
+        if unknown:
+            raise ConfigError(f"{min(unknown)!r} is an option of neither @action nor @task")
+        if self.isgenerator:
+            raise ConfigError("a generator cannot be an action, as it would keep its grant")
+        if not track and (heavy := {k for k, v in for_task.items() if v} - LIGHT_OPTIONS):
+            raise ConfigError(f"{min(heavy)} needs a task run, which track=False leaves out")
+        needs = make_needs(cpu, memory, gpus, api)
+        timeout = check_seconds("timeout_seconds", self.timeout_seconds)
+        spec = ActionSpec(self.name, needs, verifier, preemptible, timeout)
+        in_worker = bool(needs.cpu) and not self.isasync and not in_process
+        self.body, self.tracked = Body(self.fn, spec, self.isasync, in_worker), track
+
+    def with_options(self, **options: Any) -> "Action[P, R]":
+        """A copy with some of the options of `@action` or `@task` changed."""
+        hooks = ("on_running", "on_completion", "on_failure", "on_commit", "on_rollback")
+        current = {name: list(getattr(self, f"{name}_hooks")) for name in hooks}
+        return Action(self.fn, **{**self._options, **current, **options})
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...  # type: ignore[override]
+
+        @overload  # type: ignore[override]
+        def submit(
+            self: "Action[P, Coroutine[Any, Any, T]]", *args: Any, **kwargs: Any
+        ) -> ActionFuture[T]: ...
+        @overload
+        def submit(self, *args: Any, **kwargs: Any) -> ActionFuture[R]: ...
+        def submit(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    else:
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            return self._call(*args, **kwargs)
+
+        def submit(self, *args: Any, **kwargs: Any) -> Any:
+            return self._submit(*args, **kwargs)
+
+    def map(self, *args: Any, **kwargs: Any) -> Any:
+        task = self if _our_runner() and not kwargs.get("deferred") else self._for_prefect()
+        return Task.map(task, *args, **kwargs)
+
+    def _call(
+        self, /, *args: Any, return_state: bool = False, wait_for: Any = None, **kwargs: Any
+    ) -> Any:
+        if get_task_viz_tracker() or (self.tracked and not self.isasync):
+            task: Any = self._for_prefect()
+            return task(*args, return_state=return_state, wait_for=wait_for, **kwargs)
+        if self.tracked:
+            parameters = get_call_parameters(self.fn, args, kwargs)
+            return self._call_tracked(parameters, wait_for, return_state)
+        args, kwargs = self._with_receiver(args, kwargs)
+        if self.isasync:
+            run = run_light(self, self.body, args, kwargs, wait_for)
+            return awaited_as_state(run) if return_state else run
+        call = partial(run_light_blocking, self, self.body, args, kwargs, wait_for)
+        return called_as_state(call) if return_state else call()
+
+    def _submit(self, /, *args: Any, wait_for: Any = None, **kwargs: Any) -> Any:
+        runner = _our_runner()
+        if runner and not self.tracked and "return_state" not in kwargs:
+            return runner.submit_light(
+                self, self.body, *self._with_receiver(args, kwargs), wait_for
+            )
+        task: Any = self if runner else self._for_prefect()
+        return Task.submit(task, *args, wait_for=wait_for, **kwargs)
+
+    async def _call_tracked(self, parameters: dict[str, Any], wait_for: Any, as_state: bool) -> Any:
+        await await_upstream(find_upstream((wait_for, *parameters.values())))
+        return await run_task_async(
+            self._for_prefect(),
+            parameters=parameters,
+            wait_for=wait_for,
+            return_type="state" if as_state else "result",
+        )
+
+    def _for_prefect(self) -> Task[..., Any]:
+        """A plain task that takes its grant itself, for any runner or engine of Prefect's."""
+        plain = for_direct_call(self, self.body)
+        plain.__class__ = Task
+        return plain
+
+    def _with_receiver(self, args: Args, kwargs: dict[str, Any]) -> tuple[Args, dict[str, Any]]:
+        if not (self.ismethod or self.isclassmethod):
+            return args, kwargs
+        args, bound = self.split(get_call_parameters(self.fn, args, kwargs))
+        return args, dict(bound)
+
+
+def _our_runner() -> TangramTaskRunner | None:
+    flow = FlowRunContext.get()
+    return flow.task_runner if flow and isinstance(flow.task_runner, TangramTaskRunner) else None
+
+
+@overload
+def action(fn: Callable[P, R], /) -> Action[P, R]: ...
+@overload
+def action(
+    *,
+    cpu: int | Elastic | None = None,
+    memory: str | int | None = None,
+    gpus: int | Elastic | None = None,
+    api: Apis = None,
+    verifier: bool = False,
+    preemptible: bool = True,
+    track: bool = True,
+    in_process: bool = False,
+    **task_options: Any,
+) -> Callable[[Callable[P, R]], Action[P, R]]: ...
+def action(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Make a function an action: a Prefect task that holds resources only while it runs.
+
+    Args:
+        cpu: Exclusive cores, or `Elastic(min, max)`. A sync function that asks for some runs in
+            a warm worker process, pinned to them and killable.
+        memory: What to reserve while it runs, such as "1GiB".
+        gpus: Devices, or `Elastic(min, max)`.
+        api: The name of one of the pool's APIs, or several with amounts: `{"llm": 800}`.
+        verifier: It decides a reward, so once started it is never throttled or suspended.
+        preemptible: False gives any action that same treatment.
+        track: False makes it light: scheduled and recorded, but not a Prefect task run.
+        in_process: Run a sync function on a thread of this process, not in a worker.
+        **task_options: Any option of `@task`. `timeout_seconds` counts from the grant.
+    """
+    return Action(fn, **options) if fn else partial(Action, **options)

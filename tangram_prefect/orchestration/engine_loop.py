@@ -1,0 +1,215 @@
+"""The one event loop on which a flow run's submitted actions wait and run."""
+
+import asyncio
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Coroutine
+from contextvars import Context, copy_context
+from typing import Any
+
+from prefect import Task
+from prefect.context import AsyncClientContext
+from prefect.task_engine import run_task_async
+
+from ..context import active_grant, open_sandboxes
+from ..loops import LoopThread
+from ..pool.declared import ActionSpec
+from .body import Args, Body, Kwargs
+from .futures import ActionFuture
+from .light import failure_state, run_light
+from .tracked import for_async_engine
+from .upstream import await_upstream, find_upstream
+
+# A task run that waits inside Prefect's engine takes some 50 kB, so only this many of one action
+# do. The rest wait in front of it.
+MAX_WAITING_IN_ENGINE = 256
+# Entering the engine takes milliseconds of this loop. With this many already waiting there is no
+# hurry, and a pause between entries lets running actions hand their grants on without delay.
+CROWD = 8
+PAUSE_SECONDS = 0.002
+
+
+class EngineLoop:
+    def __init__(self) -> None:
+        self._thread = LoopThread("tangram-engine")
+        self._unfinished: set[ActionFuture[Any]] = set()
+        self._arrivals: list[tuple[ActionFuture[Any], Coroutine[Any, Any, Any], Context]] = []
+        self._changed = threading.Condition()
+        self._client: AsyncClientContext | None = None
+        self._entrance = asyncio.Lock()
+        self._turnstiles: defaultdict[ActionSpec, _Turnstile] = defaultdict(_Turnstile)
+
+    def submit_light(
+        self, task: Task[..., Any], body: Body, args: Args, kwargs: Kwargs, wait_for: Any
+    ) -> ActionFuture[Any]:
+        future: ActionFuture[Any] = ActionFuture(body.spec, self._thread)
+        return self._enqueue(future, self._run_light(future, task, body, args, kwargs, wait_for))
+
+    def submit_tracked(
+        self, task: Task[..., Any], body: Body, parameters: dict[str, Any], **engine_options: Any
+    ) -> ActionFuture[Any]:
+        future: ActionFuture[Any] = ActionFuture(body.spec, self._thread)
+        run = self._run_tracked(future, task, body, parameters, time.monotonic(), engine_options)
+        return self._enqueue(future, run)
+
+    def wait_for_all(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._unfinished)
+
+    def cancel_all(self) -> None:
+        with self._changed:
+            unfinished = list(self._unfinished)
+        # In one turn of the loop, so that no grant passes to an action about to be cancelled.
+        self._thread.call(_cancel_each, unfinished)
+
+    def close(self) -> None:
+        self._thread.stop(last_words=self._close_client)
+
+    def _enqueue(
+        self, future: ActionFuture[Any], run: Coroutine[Any, Any, Any]
+    ) -> ActionFuture[Any]:
+        with self._changed:
+            self._unfinished.add(future)
+            self._arrivals.append((future, run, copy_context()))
+            # Waking the loop costs a system call, so a burst of submissions shares one.
+            if len(self._arrivals) == 1 and not self._thread.call(self._start_arrivals):
+                raise RuntimeError("the flow's task runner has stopped")
+        return future
+
+    def _start_arrivals(self) -> None:
+        with self._changed:
+            arrivals, self._arrivals = self._arrivals, []
+        for future, run, context in arrivals:
+            if future.done():
+                run.close()
+                self._forget(future)
+            else:
+                future._task = self._thread.spawn(run, context)
+                future._task.add_done_callback(_Ending(self, future))
+
+    def _forget(self, future: ActionFuture[Any]) -> None:
+        with self._changed:
+            self._unfinished.discard(future)
+            if not self._unfinished:
+                self._changed.notify_all()
+
+    async def _run_light(
+        self,
+        future: ActionFuture[Any],
+        task: Task[..., Any],
+        body: Body,
+        args: Args,
+        kwargs: Kwargs,
+        wait_for: Any,
+    ) -> None:
+        try:
+            future._resolve(await run_light(task, body, args, kwargs, wait_for))
+        except BaseException as error:
+            future._resolve(state=failure_state(error))
+
+    async def _run_tracked(
+        self,
+        future: ActionFuture[Any],
+        task: Task[..., Any],
+        body: Body,
+        parameters: dict[str, Any],
+        ready_at: float,
+        engine_options: dict[str, Any],
+    ) -> None:
+        passage = _Passage(self._turnstiles[body.spec])
+
+        async def attempt(*args: Any, **kwargs: Any) -> Any:
+            age = time.monotonic() - ready_at if passage.is_open else 0.0
+            try:
+                return await body.run(args, kwargs, age, passage.close)
+            finally:
+                passage.close()
+                # Let the action that got our grant start, before the engine's bookkeeping.
+                await asyncio.sleep(0)
+
+        try:
+            if upstream := find_upstream((engine_options["wait_for"], *parameters.values())):
+                await await_upstream(upstream)
+                ready_at = time.monotonic()
+            await passage.open()
+            await self._enter_engine(passage)
+            state = await run_task_async(
+                for_async_engine(task, attempt),
+                task_run_id=future.task_run_id,
+                parameters=parameters,
+                return_type="state",
+                **engine_options,
+            )
+            future._resolve(state=state)
+        except BaseException as error:
+            future._resolve(error=error)
+        finally:
+            passage.close()
+
+    async def _enter_engine(self, passage: "_Passage") -> None:
+        async with self._entrance:
+            # Without a client for this loop in its context, the engine builds one for each run.
+            if self._client is None:
+                self._client = await asyncio.ensure_future(_open_client())
+            AsyncClientContext.__var__.set(self._client)
+            await asyncio.sleep(PAUSE_SECONDS if passage.enter() > CROWD else 0)
+
+    async def _close_client(self) -> None:
+        if self._client:
+            await self._client.client.__aexit__(None, None, None)
+
+
+def _cancel_each(futures: list[ActionFuture[Any]]) -> None:
+    for future in futures:
+        future._cancel_task()
+
+
+async def _open_client() -> AsyncClientContext:
+    return await AsyncClientContext().__aenter__()
+
+
+class _Ending:
+    """A task's done-callback. A task cancelled before its first step never reaches its `try`."""
+
+    __slots__ = ("_future", "_loop")
+
+    def __init__(self, loop: EngineLoop, future: ActionFuture[Any]) -> None:
+        self._loop, self._future = loop, future
+
+    def __call__(self, _: object) -> None:
+        if not self._future.done():
+            self._future._resolve(error=asyncio.CancelledError())
+        self._loop._forget(self._future)
+
+
+class _Turnstile:
+    """Counts one action's task runs that are in the engine and have no grant yet."""
+
+    def __init__(self) -> None:
+        self.places = asyncio.Semaphore(MAX_WAITING_IN_ENGINE)
+        self.waiting = 0
+
+
+class _Passage:
+    def __init__(self, turnstile: _Turnstile) -> None:
+        self._turnstile = turnstile
+        self._has_place = self.is_open = False
+
+    async def open(self) -> None:
+        # A caller that holds something must reach the scheduler, which can see a deadlock.
+        if active_grant.get() is None and not open_sandboxes.get():
+            await self._turnstile.places.acquire()
+            self._has_place = True
+
+    def enter(self) -> int:
+        self.is_open = True
+        self._turnstile.waiting += 1
+        return self._turnstile.waiting
+
+    def close(self) -> None:
+        if self.is_open:
+            self._turnstile.waiting -= 1
+        if self._has_place:
+            self._turnstile.places.release()
+        self._has_place = self.is_open = False

@@ -1,0 +1,125 @@
+"""`TangramTaskRunner`: a drop-in for Prefect's thread pool that sends actions to a pool."""
+
+import threading
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any, Self
+
+from prefect import Task
+from prefect.context import FlowRunContext
+from prefect.futures import PrefectFuture
+from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
+
+from ..pool.pool import PoolLike, resolve_pool
+from .body import Args, Body, Kwargs
+from .engine_loop import EngineLoop
+from .futures import ActionFuture, TaskFuture
+from .runs import label_work_with_flow_runs
+from .scheduled_task import ScheduledTask
+from .tags import tagged_body
+
+label_work_with_flow_runs()
+
+
+class TangramTaskRunner(TaskRunner[Any]):
+    """Schedules a flow's actions, and tasks with `tangram:` tags, on a pool.
+
+    Its futures can be awaited and cancelled. When the flow returns, the runner waits for the
+    actions still under way; when it fails or is cancelled, the runner kills them.
+
+    Args:
+        pool: A `Pool` or the path of a YAML file. By default the enclosing flow's or `with`
+            block's pool, else the file named by TANGRAM_POOL, else this machine.
+        max_workers: The threads for plain tasks, as in `ThreadPoolTaskRunner`.
+    """
+
+    def __init__(self, pool: PoolLike = None, max_workers: int | None = None) -> None:
+        super().__init__()
+        self._pool = pool
+        self._max_workers = max_workers
+
+    def duplicate(self) -> Self:
+        return type(self)(self._pool, self._max_workers)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TangramTaskRunner) and self._settings() == other._settings()
+
+    def __hash__(self) -> int:
+        return hash(self._settings())
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), self._settings()
+
+    def __enter__(self) -> Self:
+        pool = resolve_pool(self._pool)
+        super().__enter__()
+        self._lock = threading.Lock()
+        self._engine: EngineLoop | None = None
+        self._flow: FlowRunContext | None = None
+        self._exits = ExitStack()
+        self._exits.enter_context(pool)
+        self._exits.callback(self._close_engine)
+        self._threads = self._exits.enter_context(ThreadPoolTaskRunner[Any](self._max_workers))
+        return self
+
+    def __exit__(self, exc_type: Any, exc_value: Any, traceback: Any) -> None:
+        with self._exits:
+            try:
+                if self._engine and exc_type is None and not self._flow_has_failed():
+                    self._engine.wait_for_all()
+            finally:
+                self.cancel_all()
+        super().__exit__(exc_type, exc_value, traceback)
+
+    def submit(
+        self,
+        task: Task[..., Any],
+        parameters: dict[str, Any],
+        wait_for: Iterable[PrefectFuture[Any]] | None = None,
+        dependencies: dict[str, Any] | None = None,
+    ) -> ActionFuture[Any] | TaskFuture[Any]:
+        if isinstance(task, ScheduledTask) and not task.tracked:
+            return self.submit_light(task, task.body, *task.split(parameters), wait_for)
+        if body := task.body if isinstance(task, ScheduledTask) else tagged_body(task):
+            return self._engine_loop().submit_tracked(
+                task, body, parameters, wait_for=wait_for, dependencies=dependencies
+            )
+        self._check_started()
+        plain = self._threads.submit(task, parameters, wait_for, dependencies)
+        return TaskFuture(plain.task_run_id, plain.wrapped_future)
+
+    def submit_light(
+        self, task: Task[..., Any], body: Body, args: Args, kwargs: Kwargs, wait_for: Any
+    ) -> ActionFuture[Any]:
+        return self._engine_loop().submit_light(task, body, args, kwargs, wait_for)
+
+    def cancel_all(self) -> None:
+        """Dequeue or kill every action. Prefect also calls this on a runner it never started."""
+        if self._started and self._engine:
+            self._engine.cancel_all()
+
+    def _settings(self) -> tuple[PoolLike, int | None]:
+        return self._pool, self._max_workers
+
+    def _check_started(self) -> None:
+        if not self._started:
+            raise RuntimeError("the task runner has not been started")
+
+    def _engine_loop(self) -> EngineLoop:
+        self._check_started()
+        if self._engine is None:
+            with self._lock:
+                self._engine = self._engine or EngineLoop()
+                self._flow = FlowRunContext.get()
+        return self._engine
+
+    def _close_engine(self) -> None:
+        if self._engine:
+            self.cancel_all()
+            self._engine.wait_for_all()
+            self._engine.close()
+
+    def _flow_has_failed(self) -> bool:
+        """Prefect has turned the flow's exception into a state by the time it exits the runner."""
+        state = self._flow and self._flow.flow_run and self._flow.flow_run.state
+        return bool(state and not state.is_completed())

@@ -1,0 +1,1 @@
+"""Tasks, agents, trajectories and the steps built from them."""

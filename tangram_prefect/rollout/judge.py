@@ -1,0 +1,286 @@
+"""The coding verifier, which runs inside the sandbox on any Python 3.7 or later.
+
+The solution never shares a process with its tests. It is loaded by a child that is forked before
+the tests are read, and the tests call it through pipes, getting back plain data. So it cannot pass
+by exiting early, by patching the tests, by reading them, or with an object that equals everything.
+
+Standard input has the job. The job's token is printed only if every part of the tests has passed.
+"""
+
+from __future__ import annotations
+
+import builtins
+import collections
+import json
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable, NoReturn
+
+CONTAINERS: dict[str, Any] = {
+    "list": list,
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+    "deque": collections.deque,
+}
+# Values that their own text rebuilds.
+PRINTABLE = {"Decimal": "decimal", "Fraction": "fractions", "complex": "builtins"}
+PR_SET_DUMPABLE = 4
+
+
+def encode(value: Any, refer: Callable[[Any], int]) -> Any:
+    """Plain data travels by value, and anything else as a reference."""
+    kind = type(value)
+    if kind.__module__ == "numpy" and hasattr(value, "tolist"):
+        value = value.tolist()
+    if value is None or isinstance(value, (bool, float, str)):
+        return value
+    if isinstance(value, int):
+        return ["int", hex(value)]
+    if isinstance(value, (bytes, bytearray)):
+        return ["bytes", value.hex()]
+    if isinstance(value, range):
+        return ["range", [value.start, value.stop, value.step]]
+    if isinstance(value, dict):
+        return ["dict", [[encode(k, refer), encode(v, refer)] for k, v in value.items()]]
+    if PRINTABLE.get(kind.__name__) == kind.__module__:
+        return [kind.__name__, str(value)]
+    for name, container in CONTAINERS.items():
+        if isinstance(value, container):
+            return [name, [encode(item, refer) for item in value]]
+    return ["reference", refer(value)]
+
+
+def decode(data: Any, resolve: Callable[[int], Any]) -> Any:
+    if not isinstance(data, list):
+        return data
+    kind, body = data
+    if kind in CONTAINERS:
+        return CONTAINERS[kind](decode(item, resolve) for item in body)
+    if kind in PRINTABLE:
+        return getattr(__import__(PRINTABLE[kind]), kind)(body)
+    if kind == "dict":
+        return {decode(k, resolve): decode(v, resolve) for k, v in body}
+    if kind == "reference":
+        return resolve(body)
+    if kind == "range":
+        return range(*body)
+    return int(body, 16) if kind == "int" else bytes.fromhex(body)
+
+
+class Link:
+    """One end of the pipes between a part of the tests and its own copy of the solution."""
+
+    def __init__(self, reader: int, writer: int) -> None:
+        self.reader, self.writer = open(reader), open(writer, "w")  # noqa: SIM115
+
+    def send(self, message: Any) -> None:
+        self.writer.write(json.dumps(message) + "\n")
+        self.writer.flush()
+
+    def receive(self) -> Any:
+        return json.loads(self.reader.readline())
+
+    def close(self) -> None:
+        self.reader.close()
+        self.writer.close()
+
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "call": lambda function, args, kwargs: function(*args, **kwargs),
+    "getattr": getattr,
+    "setattr": setattr,
+    "getitem": lambda container, key: container[key],
+    "bool": bool,
+    "len": len,
+    "str": str,
+    "iter": iter,
+    "next": next,
+}
+
+
+def serve(module: Any, link: Link) -> None:
+    """The solution's side: carry out operations on its objects until the tests hang up."""
+    objects = {0: module}
+
+    def refer(value: Any) -> int:
+        objects[id(value)] = value
+        return id(value)
+
+    while True:
+        operation, encoded = link.receive()
+        arguments = decode(encoded, objects.__getitem__)
+        try:
+            result = OPERATIONS[operation](*arguments)
+            changed = encode(arguments, refer) != encoded
+            link.send([None, encode([result, arguments[1] if changed else ()], refer)])
+        except Exception as error:
+            builtin = next(k for k in type(error).__mro__ if k.__module__ == "builtins")
+            link.send([builtin.__name__, str(error)])
+
+
+class Remote:
+    """The tests' stand-in for one of the solution's objects. It equals only itself."""
+
+    def __init__(self, client: Client, number: int) -> None:
+        self.__dict__.update(_client=client, _number=number)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._client.ask("call", self, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return self._client.ask("getattr", self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._client.ask("setattr", self, name, value)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._client.ask("getitem", self, key)
+
+    def __bool__(self) -> Any:
+        return self._client.ask("bool", self)
+
+    def __len__(self) -> Any:
+        return self._client.ask("len", self)
+
+    def __str__(self) -> Any:
+        return self._client.ask("str", self)
+
+    def __iter__(self) -> Any:
+        return self._client.ask("iter", self)
+
+    def __next__(self) -> Any:
+        return self._client.ask("next", self)
+
+
+class Client:
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.remotes: dict[int, Remote] = {}
+
+    def resolve(self, number: int) -> Remote:
+        return self.remotes.setdefault(number, Remote(self, number))
+
+    def refer(self, value: Any) -> int:
+        if not isinstance(value, Remote):
+            raise Unsendable("the tests pass the solution a %s" % type(value).__name__)
+        number: int = value._number
+        return number
+
+    def ask(self, operation: str, *arguments: Any) -> Any:
+        request = [operation, encode(arguments, self.refer)]
+        try:
+            self.link.send(request)
+            error, body = self.link.receive()
+            result, changed = (None, ()) if error else decode(body, self.resolve)
+        except Exception:
+            # Not an exception, which a test that expects one would take for a pass.
+            leave("the solution exited, or could not be loaded")
+        if error:
+            kind = getattr(builtins, error, None)
+            raise (kind if isinstance(kind, type) and issubclass(kind, Exception) else Exception)(
+                body
+            )
+        for ours, theirs in zip(arguments[1] if operation == "call" else (), changed):
+            if type(ours) is type(theirs) and isinstance(ours, (list, dict, set)):
+                ours.clear()
+                (ours.extend if isinstance(ours, list) else ours.update)(theirs)
+        return result
+
+
+class Unsendable(BaseException):
+    pass
+
+
+def host_solution(links: list[Link]) -> NoReturn:
+    """Load the solution once, and fork a copy of it for each part of the tests."""
+    null = os.open(os.devnull, os.O_RDWR)
+    os.dup2(null, 0)
+    os.dup2(null, 1)
+    try:
+        sys.path.insert(0, os.getcwd())
+        module = sys.modules["solution"] = type(sys)("solution")
+        module.__file__ = os.path.abspath("solution.py")
+        with open("solution.py", "rb") as source:
+            exec(compile(source.read(), "solution.py", "exec"), vars(module))
+        for link in links:
+            if link is links[-1] or os.fork() == 0:
+                keep_only(link, links)
+                serve(module, link)
+    except json.JSONDecodeError:
+        pass  # The tests have hung up.
+    except BaseException as error:
+        print("solution.py: %r" % error, file=sys.stderr, flush=True)
+    finally:
+        os._exit(0)
+
+
+def run_part(source: str, names: list[str], scope: dict[str, Any], link: Link) -> NoReturn:
+    client = Client(link)
+    try:
+        if "random" in sys.modules:
+            sys.modules["random"].seed(0)
+        scope.update((name, client.ask("getattr", client.resolve(0), name)) for name in names)
+        exec(compile(source, "tests", "exec"), scope)
+    except BaseException as error:
+        leave(repr(error))
+    os._exit(0)
+
+
+def keep_only(kept: Link, links: list[Link]) -> None:
+    for link in links:
+        if link is not kept:
+            link.close()
+
+
+def leave(reason: str) -> NoReturn:
+    print(reason, file=sys.stderr, flush=True)
+    os._exit(1)
+
+
+def main(parts: int) -> None:
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)
+    pipes = [(os.pipe(), os.pipe()) for _ in range(parts)]
+    ours = [Link(answers[0], asks[1]) for asks, answers in pipes]
+    theirs = [Link(asks[0], answers[1]) for asks, answers in pipes]
+    is_solution = os.fork() == 0
+    for link in ours if is_solution else theirs:
+        link.close()
+    if is_solution:
+        host_solution(theirs)
+    job = json.loads(sys.stdin.buffer.read())
+    scope: dict[str, Any] = {"__name__": "tests"}
+    try:
+        exec(compile(job["preamble"], "preamble", "exec"), scope)
+    except ImportError as error:
+        print(job["token"], "broken", error, flush=True)
+        os._exit(1)
+    width = int(os.environ.get("TANGRAM_CPUS", "1"))
+    running: set[int] = set()
+    waiting = list(zip(job["parts"], ours))
+    while waiting or running:
+        if waiting and len(running) < width:
+            source, link = waiting.pop(0)
+            pid = os.fork()
+            if pid == 0:
+                keep_only(link, ours)
+                run_part(source, job["names"], scope, link)
+            link.close()
+            running.add(pid)
+        else:
+            pid, status = os.wait()
+            if pid in running and status:
+                os._exit(1)
+            running.discard(pid)
+    print(job["token"], "passed", flush=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,47 @@
+"""The demo's agent. Its moves and its thinking time are scripted; its commands are real."""
+
+import asyncio
+import json
+import random
+from functools import cache
+
+from ..sandbox.handle import Sandbox
+from .coding import SOLUTION_FILE
+from .task_files import SAMPLE_TASKS
+from .trajectories import Trajectory
+
+THINKING_SECONDS = (0.6, 1.2)
+
+
+class ScriptedAgent:
+    """Looks around, writes a flawed draft, and runs the examples. If they fail it fixes the draft.
+
+    Where the examples miss the flaw, only a task's first sample notices it, so rewards differ.
+    """
+
+    async def run(self, instruction: str, box: Sandbox, trajectory: Trajectory) -> None:
+        task, sample = trajectory._source, trajectory.labels["sample"]
+        pauses = random.Random(f"{task.id}/{sample}")
+
+        async def think() -> None:
+            await asyncio.sleep(pauses.uniform(*THINKING_SECONDS))
+
+        async def examples_pass() -> bool:
+            await think()
+            result = await box.exec(f"python3 -m doctest {SOLUTION_FILE}", name="examples")
+            return result.exit_code == 0
+
+        await box.exec(f"ls -l && cat {SOLUTION_FILE}", name="shell")
+        await think()
+        await box.write(SOLUTION_FILE, task.starter + _drafts()[task.id])
+        if not await examples_pass() or sample == 0:
+            await think()
+            await box.write(SOLUTION_FILE, task.solution)
+            await examples_pass()
+        await think()
+
+
+@cache
+def _drafts() -> dict[str, str]:
+    rows = map(json.loads, SAMPLE_TASKS.read_text().splitlines())
+    return {row["task_id"]: row["draft"] for row in rows}

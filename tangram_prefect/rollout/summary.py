@@ -1,0 +1,130 @@
+"""A step's running totals, and its files."""
+
+import json
+import os
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from ..errors import ConfigError
+from .trajectories import RECORD_VERSION, Trajectory
+
+_CAUSES_SHOWN = 5
+
+
+class StepSummary:
+    """`trajectories` counts those that ended scored or unscored, each in its last attempt."""
+
+    def __init__(self) -> None:
+        self.run_id: str | None = None
+        self.scored = 0
+        self.cancelled = 0
+        self.retried = 0
+        self.groups = 0
+        self.causes: Counter[str] = Counter()
+        self.actions = 0
+        self._rewards = self._act_seconds = self._queue_seconds = self._cpu_seconds = 0.0
+        self._started_at = time.monotonic()
+        self._ended_at: float | None = None
+
+    @property
+    def trajectories(self) -> int:
+        return self.scored + self.causes.total()
+
+    @property
+    def mean_reward(self) -> float | None:
+        return self._rewards / self.scored if self.scored else None
+
+    @property
+    def mean_act(self) -> float | None:
+        return self._act_seconds / self.actions if self.actions else None
+
+    @property
+    def step_seconds(self) -> float:
+        return (self._ended_at or time.monotonic()) - self._started_at
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "version": RECORD_VERSION,
+            "run_id": self.run_id,
+            "trajectories": self.trajectories,
+            "scored": self.scored,
+            "unscored": self.causes.total(),
+            "cancelled": self.cancelled,
+            "retried": self.retried,
+            "groups": self.groups,
+            "mean_reward": self.mean_reward,
+            "actions": self.actions,
+            "mean_act": self.mean_act,
+            "mean_queue": self._queue_seconds / self.actions if self.actions else None,
+            "cpu_seconds_used": self._cpu_seconds,
+            "step_seconds": self.step_seconds,
+            "causes": dict(self.causes),
+        }
+
+    def rows(self) -> list[tuple[str, str]]:
+        """The summary as names and values for people."""
+        rows = [("Trajectories", str(self.trajectories)), ("Scored", str(self.scored))]
+        rows += [
+            ("Unscored", f"{n}: {cause}") for cause, n in self.causes.most_common(_CAUSES_SHOWN)
+        ]
+        occasional = {"Cancelled": self.cancelled, "Retried": self.retried}
+        rows += [(name, str(count)) for name, count in occasional.items() if count]
+        return [
+            *rows,
+            ("Mean reward", "none" if self.mean_reward is None else f"{self.mean_reward:.3f}"),
+            ("Actions", str(self.actions)),
+            ("Mean ACT", "none" if self.mean_act is None else f"{self.mean_act:.3f} s"),
+            ("Step time", f"{self.step_seconds:.1f} s"),
+        ]
+
+    def _add(self, trajectory: Trajectory, will_retry: bool) -> None:
+        usage = trajectory._usage
+        self.actions += usage.actions
+        self._act_seconds += usage.act_seconds
+        self._queue_seconds += usage.queue_seconds
+        self._cpu_seconds += usage.cpu_seconds_used
+        if will_retry:
+            self.retried += 1
+        elif trajectory.status == "cancelled":
+            self.cancelled += 1
+        elif trajectory.reward is None:
+            self.causes[str(trajectory.cause)[:300]] += 1
+        else:
+            self.scored += 1
+            self._rewards += trajectory.reward
+
+
+class StepFiles:
+    """trajectories.jsonl is only ever added to, so a second run in a folder loses nothing."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._folder = Path(folder).expanduser()
+        self._path = self._folder / "trajectories.jsonl"
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with self._path.open("ab+") as file:
+                # A killed run can leave half a line, which must not spoil our first.
+                if file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
+                    file.write(b"\n")
+        except OSError as error:
+            raise ConfigError(f"cannot write results in {self._folder}: {error.strerror}") from None
+
+    def add(self, trajectory: Trajectory) -> None:
+        line = json.dumps(trajectory.to_dict(), default=_plain) + "\n"
+        with self._path.open("ab") as file:
+            file.write(line.encode())
+
+    def finish(self, summary: StepSummary) -> None:
+        scratch = self._folder / f".summary-{os.getpid()}"
+        scratch.write_text(json.dumps(summary.to_dict(), indent=2) + "\n")
+        scratch.replace(self._folder / "summary.json")
+
+
+def _plain(value: Any) -> Any:
+    """What a turn holds beyond JSON: a client library's models, arrays, and the rest as text."""
+    for converter in ("model_dump", "tolist"):
+        if hasattr(value, converter):
+            return getattr(value, converter)()
+    return str(value)

@@ -1,0 +1,89 @@
+"""Task files: JSON Lines or a JSON array, plain or gzipped."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..errors import ConfigError
+from ..scheduling.resources import is_count
+from ..textfiles import read_text
+from .coding import CodingTask
+from .task_formats import FieldError, task_from_row
+
+MAX_BYTES = 512 * 2**20
+SAMPLE_TASKS = Path(__file__).with_name("sample_tasks.jsonl")
+
+# Files joined with `cat` keep each one's byte-order mark.
+_BLANK = re.compile(r"[\s\ufeff]*")
+
+
+def load_tasks(path: str | os.PathLike[str], limit: int | None = None) -> list[CodingTask]:
+    """The first `limit` tasks of a file in HumanEval's or MBPP's fields.
+
+    "sample" names the tasks that ship with the package. Raises ConfigError, naming the file, line
+    and field, before any work has been done.
+    """
+    if limit is not None and not (is_count(limit) and limit):
+        raise ConfigError(f"limit must be a whole number of at least 1, not {limit!r}")
+    file = (
+        SAMPLE_TASKS if path == "sample" and not os.path.isfile(path) else Path(path).expanduser()
+    )
+    tasks: list[CodingTask] = []
+    first_seen: dict[str, int] = {}
+    for line, row in _rows(file, read_text(file, MAX_BYTES)):
+        if not isinstance(row, dict):
+            raise ConfigError(
+                f"{file}, line {line}: expected a task as a JSON object, not {row!r:.60}"
+            )
+        try:
+            task = task_from_row(row, default_id=f"task-{len(tasks)}")
+        except FieldError as error:
+            raise ConfigError(f"{file}, line {line}: {error}") from None
+        except RecursionError:
+            raise ConfigError(f"{file}, line {line}: its code is nested too deeply") from None
+        if task.id in first_seen:
+            problem = f"task_id: {task.id!r} is already used on line {first_seen[task.id]}"
+            raise ConfigError(f"{file}, line {line}: {problem}")
+        first_seen[task.id] = line
+        tasks.append(task)
+        if len(tasks) == limit:
+            break
+    if not tasks:
+        raise ConfigError(f"{file}: it has no tasks")
+    return tasks
+
+
+def _rows(file: Path, text: str) -> Iterator[tuple[int, Any]]:
+    """Each value and the line it starts on. Values may span lines, and be within one array."""
+    decoder, line, counted = json.JSONDecoder(), 1, 0
+
+    def skip(position: int) -> int:
+        nonlocal line, counted
+        end = blank.end() if (blank := _BLANK.match(text, position)) else position
+        line, counted = line + text.count("\n", counted, end), end
+        return end
+
+    position = skip(0)
+    if in_array := text.startswith("[", position):
+        position = skip(position + 1)
+    while position < len(text):
+        if in_array and text[position] == "]":
+            in_array, position = False, skip(position + 1)
+            continue
+        try:
+            row, end = decoder.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            where = f"line {error.lineno}, " if error.lineno != line else ""
+            problem = f"{error.msg.removesuffix(' at')} at {where}column {error.colno}"
+            raise ConfigError(f"{file}, line {line}: not valid JSON: {problem}") from None
+        except (ValueError, RecursionError) as error:
+            raise ConfigError(f"{file}, line {line}: not valid JSON: {error}") from None
+        yield line, row
+        position = skip(end)
+        if text.startswith(",", position):
+            position = skip(position + 1)
+    if in_array:
+        raise ConfigError(f"{file}, line {line}: the array is never closed; is the file cut short?")

@@ -1,0 +1,161 @@
+"""A trajectory: one attempt at a task, with its turns and its reward."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from math import isfinite
+from typing import Any, SupportsFloat
+
+from ..context import active_faults, current_origin, new_id, origin_with
+from ..errors import ConfigError, InfrastructureError, is_agents_doing
+from ..loops import block_on
+from ..pool.door import Usage, Verdict
+from ..pool.pool import current_door
+
+RECORD_VERSION = 1
+
+
+class Trajectory:
+    """It ends "scored", "unscored" (with a cause, and no reward) or "cancelled"."""
+
+    def __init__(self, task: str | None, group: str | None, labels: Mapping[str, object]) -> None:
+        self.id = new_id()
+        self.task = task
+        self.group = group
+        self.labels = dict(labels)
+        self.turns: list[dict[str, Any]] = []
+        self.status = "running"
+        self.cause: str | None = None
+        self._reward: float | None = None
+        self._origin = current_origin()
+        self._usage = Usage()
+        # The task itself, for the agents that are allowed to see its solution.
+        self._source: Any = None
+
+    @property
+    def reward(self) -> float | None:
+        return None if self.cause else self._reward
+
+    @reward.setter
+    def reward(self, value: SupportsFloat) -> None:
+        if not isinstance(value, SupportsFloat) or not isfinite(value):
+            raise ValueError(f"a reward must be a finite number, not {value!r}")
+        self._reward = float(value)
+
+    def unscored(self, cause: object) -> None:
+        """Leave it out of training, for a fault that the agent cannot have caused."""
+        self.cause = self.cause or str(cause) or "no cause was given"
+
+    def record_turn(
+        self,
+        *,
+        prompt_token_ids: Sequence[int] | None = None,
+        completion_token_ids: Sequence[int] | None = None,
+        logprobs: Sequence[float | None] | None = None,
+        model: str | None = None,
+        usage: Mapping[str, Any] | None = None,
+        **extra: Any,
+    ) -> None:
+        """Keep one turn as the model gave it. `extra` is for text, tool calls and the like."""
+        self.turns.append(
+            {
+                "prompt_token_ids": _copy(prompt_token_ids),
+                "completion_token_ids": _copy(completion_token_ids),
+                "logprobs": _copy(logprobs),
+                "model": model,
+                "usage": usage,
+                **extra,
+            }
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The record that a step writes; docs/steps.md describes it."""
+        return {
+            "version": RECORD_VERSION,
+            "trajectory": self.id,
+            "run_id": self._origin.run_id,
+            "job": self._origin.job,
+            "step": self._origin.step,
+            "task": self.task,
+            "group": self.group,
+            "labels": self.labels,
+            "status": self.status,
+            "reward": self.reward,
+            "cause": self.cause,
+            **asdict(self._usage),
+            "turns": self.turns,
+        }
+
+    def __repr__(self) -> str:
+        return f"Trajectory(task={self.task!r}, status={self.status!r}, reward={self.reward!r})"
+
+    def _conclude(self, error: BaseException | None, faults: list[str]) -> Verdict:
+        if error is not None and not isinstance(error, Exception):
+            self.status, self._reward = "cancelled", None
+        else:
+            if faults or isinstance(error, InfrastructureError):
+                self.unscored(faults[0] if faults else error)
+            elif error is not None and is_agents_doing(error):
+                self._reward = self._reward or 0.0
+            elif self._reward is None:
+                self.unscored(f"{type(error).__name__}: {error}" if error else "no reward was set")
+            self.status = "unscored" if self.cause else "scored"
+        return Verdict(self.status, self.reward, self.cause, len(self.turns))
+
+
+class TrajectoryScope:
+    def __init__(self, trajectory: Trajectory) -> None:
+        self._trajectory = trajectory
+        self._faults: list[str] = []
+        self._exits = ExitStack()
+
+    def __enter__(self) -> Trajectory:
+        t = self._trajectory
+        self._door = current_door()
+        scope = origin_with(trajectory=t.id, task=t.task, group=t.group, labels=dict(t.labels))
+        t._origin = self._exits.enter_context(scope)
+        self._exits.callback(active_faults.reset, active_faults.set(self._faults))
+        self._door.begin_trajectory(t._origin)
+        return t
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._exits:
+            block_on(self._end(error))
+
+    async def __aenter__(self) -> Trajectory:
+        return self.__enter__()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._exits:
+            await self._end(error)
+
+    async def _end(self, error: BaseException | None) -> None:
+        t = self._trajectory
+        t._usage = await self._door.end_trajectory(t._origin, t._conclude(error, self._faults))
+
+
+def trajectory(
+    *,
+    task: str | int | None = None,
+    group: str | int | None = None,
+    labels: Mapping[str, object] | None = None,
+) -> TrajectoryScope:
+    """A `with` or `async with` block whose actions and sandboxes belong to one trajectory.
+
+    Set its `reward` in the block, or call `unscored(cause)`. An InfrastructureError leaves it
+    unscored, even one from a sandbox that the block caught. Exceptions are never swallowed.
+    """
+    try:
+        plain = json.loads(json.dumps(dict(labels or {}), allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"labels must be JSON values: {error}") from None
+    task, group = (None if name is None else str(name) for name in (task, group))
+    return TrajectoryScope(Trajectory(task, group, plain))
+
+
+def _copy(values: Any) -> list[Any] | None:
+    """A list of plain numbers, from a sequence, an array or a tensor."""
+    if values is None:
+        return None
+    return list(values.tolist() if hasattr(values, "tolist") else values)
