@@ -12,7 +12,6 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from pkgutil import resolve_name
@@ -27,6 +26,8 @@ from .worker_wire import LENGTH, LOGGED, RAISED, RETURNED, STARTED, Call, LogLin
 
 _PR_SET_CHILD_SUBREAPER = 36
 
+_resolve = lru_cache(resolve_name)
+
 
 class Worker(logging.Handler):
     def __init__(self, connection: socket.socket) -> None:
@@ -38,10 +39,9 @@ class Worker(logging.Handler):
     def serve(self) -> None:
         incoming = self._connection.makefile("rb")
         while header := incoming.read(LENGTH.size):
-            name, call, grant = pickle.loads(incoming.read(*LENGTH.unpack(header)))
-            Process.working_on = name
-            active_grant.set(grant)
-            self._send(self._run(call, grant))
+            Process.working_on, call, held = pickle.loads(incoming.read(*LENGTH.unpack(header)))
+            active_grant.set(grant := Grant(*held))
+            self._send(self._run(Call(*call), grant))
 
     def emit(self, record: logging.LogRecord) -> None:
         self._send((LOGGED, LogLine(record.name, record.levelno, self.format(record))))
@@ -63,10 +63,10 @@ class Worker(logging.Handler):
         return *outcome, time.monotonic() - began, _cpu_seconds() - used
 
     def _prepare(self, call: Call, grant: Grant) -> None:
-        setting = call.directory, call.import_path, grant.cpus, grant.devices
+        setting = call.place, grant.cpus, grant.devices
         if setting != self._setting:
-            os.chdir(call.directory)
-            sys.path[:] = call.import_path
+            directory, sys.path[:] = pickle.loads(call.place)
+            os.chdir(directory)
             os.environ.update(thread_counts(grant.cpus))
             if grant.devices:
                 os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, grant.devices))
@@ -75,9 +75,8 @@ class Worker(logging.Handler):
     def _surroundings(self, call: Call) -> AbstractContextManager[object]:
         if call.surround is None:
             return nullcontext()
-        manager: AbstractContextManager[object] = resolve_name(call.surround[0])(
-            call.surround[1], self
-        )
+        name, argument = call.surround
+        manager: AbstractContextManager[object] = _resolve(name)(_load(argument), self)
         return manager
 
     def _send(self, message: object) -> None:
@@ -86,9 +85,8 @@ class Worker(logging.Handler):
 
 
 @lru_cache(maxsize=64)
-def _load(function: bytes) -> Callable[..., Any]:
-    loaded: Callable[..., Any] = pickle.loads(function)
-    return loaded
+def _load(pickled: bytes) -> Any:
+    return pickle.loads(pickled)
 
 
 def _cpu_seconds() -> float:
@@ -98,7 +96,10 @@ def _cpu_seconds() -> float:
 
 def _dump_result(result: object) -> bytes:
     try:
-        payload: bytes = cloudpickle.dumps(result)
+        plain = (
+            isinstance(result, int | float | str | None) and type(result).__module__ == "builtins"
+        )
+        payload: bytes = (pickle if plain else cloudpickle).dumps(result)
     except Exception as error:
         raise TypeError(
             f"the result of action {Process.working_on!r} cannot leave its worker process "

@@ -3,6 +3,9 @@
 import pickle
 import struct
 from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..scheduling.resources import Grant
 
 LENGTH = struct.Struct("!Q")
 
@@ -10,19 +13,18 @@ LENGTH = struct.Struct("!Q")
 STARTED, LOGGED, RETURNED, RAISED = range(4)
 
 
-@dataclass(slots=True)
-class Call:
+class Call(NamedTuple):
     """A function to run in a worker. Only its body and arguments travel, never the flow."""
 
     function: bytes
     arguments: bytes
-    directory: str
-    import_path: tuple[str, ...]
+    # The pickled working folder and import path.
+    place: bytes
     timeout: float | None
     # Timeouts and rate windows start with the body, after the imports that loading it needs.
     announce_start: bool
-    # A context manager to run it in, as "module:name", with its one argument.
-    surround: tuple[str, object] | None = None
+    # A context manager to run it in, as "module:name", with its pickled argument.
+    surround: tuple[str, bytes] | None = None
 
 
 @dataclass(slots=True)
@@ -40,6 +42,12 @@ class LogLine:
     logger: str
     level: int
     message: str
+
+
+def frame_call(name: str, call: Call, grant: Grant) -> bytes:
+    """As bare tuples, which pickle several times faster than their classes."""
+    held = grant.action_id, grant.node, grant.cpus, grant.cores, grant.devices, grant.memory_bytes
+    return frame((name, tuple(call), held))
 
 
 def frame(message: object) -> bytes:

@@ -14,7 +14,7 @@ from ..loops import to_the_end
 from ..scheduling.resources import Grant
 from .clock import TimeoutClock
 from .processes import is_running, pin_tree, signal_tree, wait_for_exit
-from .worker_wire import LENGTH, LOGGED, RETURNED, STARTED, Call, CallResult, LogLine, frame
+from .worker_wire import LENGTH, LOGGED, RETURNED, STARTED, Call, CallResult, LogLine, frame_call
 
 _LAUNCH = (
     "import sys; sys.path[:] = sys.argv[3:]; "
@@ -68,7 +68,7 @@ class Worker(asyncio.Protocol):
         self._clock, self._began, self._log = clock, began, log
         reply: asyncio.Future[CallResult | None] = asyncio.get_running_loop().create_future()
         self._reply = reply
-        self._transport.write(frame((name, call, grant)))
+        self._transport.write(frame_call(name, call, grant))
         if not call.announce_start:
             began()
         try:

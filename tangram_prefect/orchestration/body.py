@@ -1,10 +1,12 @@
 """An action's function, and one attempt at running it under a grant."""
 
 import logging
+import pickle
 from collections.abc import Callable, Coroutine, Mapping
 from contextvars import copy_context
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
+from types import CodeType
 from typing import Any
 
 from prefect.context import FlowRunContext, TaskRunContext
@@ -38,43 +40,64 @@ class Body:
         """Queue without a thread, run, and give the grant back."""
         if self.in_worker:
             return self._run_in_worker(args, kwargs, age)
-        run = run_async if self.is_async else run_on_thread
-        return run(self.spec, partial(self.function, *args, **kwargs), age, on_grant)
+        body = partial(self.function, *args, **kwargs)
+        return (run_async if self.is_async else run_on_thread)(self.spec, body, age, on_grant)
 
     def run_blocking(self, args: Args, kwargs: Kwargs) -> Any:
         if not self.in_worker:
             return run_blocking(self.spec, partial(self.function, *args, **kwargs))
         check_may_block(self.spec)
-        result = block_on(send_call(self.spec, self._pack(args, kwargs), _log_forwarder()))
+        result = block_on(send_call(self.spec, self._pack(args, kwargs), _LogForwarder()))
         return unpack_result(self.spec, result)
 
     async def _run_in_worker(self, args: Args, kwargs: Kwargs, age: float) -> Any:
-        result = await send_call(self.spec, self._pack(args, kwargs), _log_forwarder(), age)
+        result = await send_call(self.spec, self._pack(args, kwargs), _LogForwarder(), age)
         return unpack_result(self.spec, result)
 
     def _pack(self, args: Args, kwargs: Kwargs) -> Call:
-        facts = self._run_facts()
-        return pack_call(self.spec, self.function, args, kwargs, facts and (SURROUND, facts))
+        return pack_call(self.spec, self.function, args, kwargs, self._surround())
 
-    def _run_facts(self) -> RunFacts | None:
+    def _surround(self) -> tuple[str, bytes] | None:
         task, flow = TaskRunContext.get(), FlowRunContext.get()
         if not (context := task or flow):
             return None
-        names = getattr(getattr(self.function, "__code__", None), "co_names", ())
-        return RunFacts(
-            name=task.task_run.name if task else self.spec.name,
-            task_run_id=task.task_run.id if task else None,
-            flow_run_id=flow.flow_run.id if flow and flow.flow_run else None,
-            run_count=task.task_run.run_count if task else 1,
-            api_url=str(context.client.api_url),
-            log_prints=context.log_prints,
-            imports_prefect=any(name.partition(".")[0] == "prefect" for name in names),
+        return _pickled_facts(
+            task.task_run.name if task else self.spec.name,
+            task.task_run.id if task else None,
+            flow.flow_run.id if flow and flow.flow_run else None,
+            task.task_run.run_count if task else 1,
+            _api_url(context.client),
+            context.log_prints,
+            _imports_prefect(getattr(self.function, "__code__", None)),
         )
 
 
-def _log_forwarder() -> Callable[[LogLine], None]:
-    context = copy_context()
-    return lambda line: context.run(_log, line)
+@lru_cache(maxsize=16)
+def _pickled_facts(*facts: Any) -> tuple[str, bytes]:
+    """All the light calls of an action in one flow run share these."""
+    return SURROUND, pickle.dumps(RunFacts(*facts))
+
+
+@lru_cache(maxsize=4)
+def _api_url(client: Any) -> str:
+    return str(client.api_url)
+
+
+@lru_cache(maxsize=256)
+def _imports_prefect(code: CodeType | None) -> bool:
+    return any(name.partition(".")[0] == "prefect" for name in (code.co_names if code else ()))
+
+
+class _LogForwarder:
+    """Logs a worker's lines as if the caller had."""
+
+    __slots__ = ("_context",)
+
+    def __init__(self) -> None:
+        self._context = copy_context()
+
+    def __call__(self, line: LogLine) -> None:
+        self._context.run(_log, line)
 
 
 def _log(line: LogLine) -> None:

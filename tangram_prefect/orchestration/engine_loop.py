@@ -85,8 +85,8 @@ class EngineLoop:
                 run.close()
                 self._forget(future)
             else:
-                future._task = self._thread.spawn(run, context)
-                future._task.add_done_callback(_Ending(self, future))
+                future._task = self._thread.loop.create_task(run, context=context)
+                future._task.add_done_callback(_Ending(self, future), context=context)
 
     def _forget(self, future: ActionFuture[Any]) -> None:
         with self._changed:

@@ -34,7 +34,7 @@ class TangramTaskRunner(TaskRunner[Any]):
     """
 
     def __init__(self, pool: PoolLike = None, max_workers: int | None = None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._pool = pool
         self._max_workers = max_workers
 

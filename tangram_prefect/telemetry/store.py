@@ -6,6 +6,8 @@ views, and is replaced whole, never opened, when they change.
 
 import glob
 import os
+import subprocess
+import sys
 import time
 import zlib
 from collections.abc import Collection
@@ -19,39 +21,66 @@ from .schema import FORMAT_VERSION, TABLES, TIME, table_folder
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
+DATABASE = "telemetry.duckdb"
 # A query that has listed a log must still find it, so a log outlives its Parquet by this long.
 LOG_GRACE_SECONDS = 60
 
 
 def connect(home: Path) -> "DuckDBPyConnection":
     """A private in-memory database with the views. It takes no lock on anything."""
-    prepare_home(home)
+    if not _is_prepared(home):
+        _prepare(home)
     connection = _duckdb()
     connection.execute(_view_definitions(home))
     return connection
 
 
 def prepare_home(home: Path) -> None:
-    """Create the folders and `telemetry.duckdb`, unless they are up to date."""
-    views = _view_definitions(home)
-    database = home / "telemetry.duckdb"
-    stamp = home / "telemetry" / f"views-{zlib.crc32(os.fsencode(views)):08x}"
-    # A pattern that matches no file is an error in DuckDB, so each table has two empty ones.
-    seeds = {table: table_folder(home, table) / "empty.jsonl" for table in TABLES}
-    if all(path.exists() for path in (stamp, database, *seeds.values())):
+    """Create the folders and `telemetry.duckdb`, unless they are up to date.
+
+    A child process does it, which spares the caller DuckDB's 40 MB and its threads.
+    """
+    if _is_prepared(home):
         return
+    for seed in _seeds(home).values():
+        seed.parent.mkdir(parents=True, exist_ok=True)
+    program = (
+        f"import sys, pathlib; sys.path[:] = sys.argv[2:]; from {__name__} import _prepare; "
+        "_prepare(pathlib.Path(sys.argv[1]))"
+    )
+    command = [sys.executable, "-c", program, str(home), *map(str, sys.path)]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr.strip().rpartition("\n")[2])
+
+
+def _seeds(home: Path) -> dict[str, Path]:
+    """A pattern that matches no file is an error in DuckDB, so each table has empty ones."""
+    return {table: table_folder(home, table) / "empty.jsonl" for table in TABLES}
+
+
+def _stamp(home: Path) -> Path:
+    return home / "telemetry" / f"views-{zlib.crc32(os.fsencode(_view_definitions(home))):08x}"
+
+
+def _is_prepared(home: Path) -> bool:
+    needed = (_stamp(home), home / DATABASE, *_seeds(home).values())
+    return all(path.exists() for path in needed)
+
+
+def _prepare(home: Path) -> None:
     with _duckdb() as connection:
-        for table, seed in seeds.items():
+        for table, seed in _seeds(home).items():
             seed.parent.mkdir(parents=True, exist_ok=True)
             seed.touch()
             _write_parquet(connection, table, seed)
-    scratch = _scratch_name(database)
+    scratch = _scratch_name(home / DATABASE)
     with _duckdb(str(scratch)) as connection:
-        connection.execute(views)
-    scratch.replace(database)
-    for outdated in stamp.parent.glob("views-*"):
+        connection.execute(_view_definitions(home))
+    scratch.replace(home / DATABASE)
+    for outdated in (home / "telemetry").glob("views-*"):
         outdated.unlink(missing_ok=True)
-    stamp.touch()
+    _stamp(home).touch()
 
 
 def compact(home: Path, finished: Collection[Path] = ()) -> None:
@@ -69,7 +98,7 @@ def compact(home: Path, finished: Collection[Path] = ()) -> None:
 
 
 def _duckdb(database: str = ":memory:") -> "DuckDBPyConnection":
-    import duckdb  # A tenth of a second that most runs need not pay before their first action.
+    import duckdb  # A run needs it only as it ends.
 
     return duckdb.connect(database)
 
