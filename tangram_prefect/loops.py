@@ -7,9 +7,16 @@ from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context, copy_context
+from functools import partial
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+_MAX_IDLE_THREADS = 4
+_idle_threads: list[SimpleQueue[Callable[[], None]]] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle_threads.clear)
 
 
 class LoopThread:
@@ -146,11 +153,26 @@ def in_thread(function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
         except BaseException as error:
             settle(future, error)
 
+    job = partial(copy_context().run, run)
     try:
-        threading.Thread(target=copy_context().run, args=(run,), daemon=True).start()
-    except RuntimeError:
-        run()
+        _idle_threads.pop().put(job)
+    except IndexError:
+        try:
+            threading.Thread(target=_work, args=(job,), name="tangram-thread", daemon=True).start()
+        except RuntimeError:
+            job()
     return future
+
+
+def _work(job: Callable[[], None]) -> None:
+    inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+    while True:
+        job()
+        del job
+        if len(_idle_threads) >= _MAX_IDLE_THREADS:
+            return
+        _idle_threads.append(inbox)
+        job = inbox.get()
 
 
 async def to_the_end(work: Awaitable[T]) -> T:

@@ -15,6 +15,7 @@ import traceback
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from pkgutil import resolve_name
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
@@ -50,7 +51,7 @@ class Worker(logging.Handler):
         began, used = time.monotonic(), _cpu_seconds()
         try:
             self._prepare(call, grant)
-            function = _load(call.function)
+            function = _load_function(call.function, self._file)
             args, kwargs = pickle.loads(call.arguments)
             with self._surroundings(call):
                 if call.announce_start:
@@ -65,7 +66,7 @@ class Worker(logging.Handler):
     def _prepare(self, call: Call, grant: Grant) -> None:
         setting = call.place, grant.cpus, grant.devices
         if setting != self._setting:
-            directory, sys.path[:] = pickle.loads(call.place)
+            directory, sys.path[:], self._file = pickle.loads(call.place)
             os.chdir(directory)
             os.environ.update(thread_counts(grant.cpus))
             if grant.devices:
@@ -87,6 +88,15 @@ class Worker(logging.Handler):
 @lru_cache(maxsize=64)
 def _load(pickled: bytes) -> Any:
     return pickle.loads(pickled)
+
+
+@lru_cache(maxsize=64)
+def _load_function(pickled: bytes, file: str | None) -> Any:
+    function = pickle.loads(pickled)
+    # cloudpickle drops the file's name, without which a traceback shows no source.
+    if file and isinstance(function, FunctionType) and function.__code__.co_filename[0] == "<":
+        function.__code__ = function.__code__.replace(co_filename=file)
+    return function
 
 
 def _cpu_seconds() -> float:

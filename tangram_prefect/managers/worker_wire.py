@@ -18,7 +18,7 @@ class Call(NamedTuple):
 
     function: bytes
     arguments: bytes
-    # The pickled working folder and import path.
+    # The pickled working folder, import path, and name of the function's file.
     place: bytes
     timeout: float | None
     # Timeouts and rate windows start with the body, after the imports that loading it needs.

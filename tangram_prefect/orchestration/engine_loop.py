@@ -10,7 +10,6 @@ from typing import Any
 
 from prefect import Task
 from prefect.context import AsyncClientContext
-from prefect.task_engine import run_task_async
 
 from ..context import active_grant, open_sandboxes
 from ..loops import LoopThread
@@ -18,7 +17,7 @@ from ..pool.declared import ActionSpec
 from .body import Args, Body, Kwargs
 from .futures import ActionFuture
 from .light import failure_state, run_light
-from .tracked import for_async_engine
+from .tracked import for_async_engine, run_quietly
 from .upstream import await_upstream, find_upstream
 
 # A task run that waits inside Prefect's engine takes some 50 kB, so only this many of one action
@@ -134,13 +133,8 @@ class EngineLoop:
                 ready_at = time.monotonic()
             await passage.open()
             await self._enter_engine(passage)
-            state = await run_task_async(
-                for_async_engine(task, attempt),
-                task_run_id=future.task_run_id,
-                parameters=parameters,
-                return_type="state",
-                **engine_options,
-            )
+            twin = for_async_engine(task, attempt)
+            state = await run_quietly(twin, future.task_run_id, parameters, **engine_options)
             future._resolve(state=state)
         except BaseException as error:
             future._resolve(error=error)

@@ -5,13 +5,17 @@ With the grant inside the engine, neither a retry delay nor a cache hit holds on
 
 import copy
 import inspect
+import logging
 from collections.abc import Callable
-from functools import partial, wraps
+from contextvars import ContextVar
+from functools import lru_cache, partial, wraps
 from typing import Any
+from uuid import UUID
 
 from prefect import Task
 from prefect.cache_policies import DEFAULT, NO_CACHE
 from prefect.results import should_persist_result
+from prefect.task_engine import run_task_async
 
 from ..errors import RefusedError
 from ..loops import in_thread
@@ -19,11 +23,16 @@ from .body import Body
 
 TAG_PREFIX = "tangram:"
 
+_signature = lru_cache(maxsize=256)(inspect.signature)
+_quiet_run: ContextVar[str | None] = ContextVar("tangram_quiet_run", default=None)
+
 
 def engine_task(task: Task[..., Any], function: Callable[..., Any]) -> Task[..., Any]:
-    """A copy of the task that runs `function`, whose signature must be the task's."""
+    """A copy of the task that runs `function` in place of its own."""
     twin: Task[..., Any] = copy.copy(task)
-    twin.fn = function
+    twin.fn = wraps(task.fn)(function)
+    # The engine asks for it several times a run.
+    twin.fn.__signature__ = _signature(task.fn)  # type: ignore[attr-defined]
     # The body keeps the time, from its grant on; the engine would count the queue too.
     twin.timeout_seconds = None
     # Any tag costs a call to the server for each run.
@@ -45,7 +54,7 @@ def for_direct_call(task: Task[..., Any], body: Body) -> Task[..., Any]:
     def blocking(*args: Any, **kwargs: Any) -> Any:
         return body.run_blocking(args, kwargs)
 
-    return engine_task(task, wraps(task.fn)(awaited if body.is_async else blocking))
+    return engine_task(task, awaited if body.is_async else blocking)
 
 
 def for_async_engine(task: Task[..., Any], function: Callable[..., Any]) -> Task[..., Any]:
@@ -53,11 +62,36 @@ def for_async_engine(task: Task[..., Any], function: Callable[..., Any]) -> Task
 
     `isasync` stays as it was: Prefect's own helpers read it to choose their sync or async form.
     """
-    twin = engine_task(task, wraps(task.fn)(function))
+    twin = engine_task(task, function)
     twin.on_running_hooks = list(map(_off_loop, task.on_running_hooks))
     twin.on_completion_hooks = list(map(_off_loop, task.on_completion_hooks))
     twin.on_failure_hooks = list(map(_off_loop, task.on_failure_hooks))
     return twin
+
+
+async def run_quietly(
+    task: Task[..., Any], run_id: UUID, parameters: dict[str, Any], wait_for: Any, dependencies: Any
+) -> Any:
+    """Run a task to its final state, without the two reports that tell nobody anything.
+
+    They are a third of what a task run costs us and the server: the Pending state, which would
+    last microseconds, and the log line that repeats a Completed state.
+    """
+    run = await task.create_local_run(
+        id=run_id, parameters=parameters, wait_for=wait_for, extra_task_inputs=dependencies
+    )
+    _quiet_run.set(str(run_id))
+    return await run_task_async(
+        task, task_run=run, parameters=parameters, wait_for=wait_for, return_type="state"
+    )
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    ours = getattr(record, "task_run_id", "") == _quiet_run.get()
+    return not (ours and record.msg == "Finished in state Completed()")
+
+
+logging.getLogger("prefect.task_runs").addFilter(_is_news)
 
 
 def _off_loop(hook: Any) -> Any:

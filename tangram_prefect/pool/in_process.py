@@ -179,6 +179,9 @@ class _SyncBody(Generic[T]):
             return self._body()
         finally:
             with self._lock:
+                if self._abandoned_as and self._thread:
+                    # Not yet delivered, it would strike whatever this thread does next.
+                    _raise_in_thread(self._thread, None)
                 self._thread = None
 
 

@@ -54,4 +54,4 @@ def unpack_result(spec: ActionSpec, result: CallResult) -> Any:
 def _place(directory: str, search_path: tuple[str, ...], code: CodeType | None) -> bytes:
     # Prefect loads a deployed flow with its folder on the path, and then takes that off.
     home = [os.path.dirname(code.co_filename)] if code else []
-    return pickle.dumps((directory, [*search_path, *home]))
+    return pickle.dumps((directory, [*search_path, *home], code and code.co_filename))

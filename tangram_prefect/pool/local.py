@@ -1,7 +1,6 @@
 """A pool in this process: the door with no socket behind it."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any, TypeVar
@@ -166,11 +165,11 @@ class LocalPool:
             except InfrastructureError as error:
                 logger.warning("A sandbox is left for a later run to clear: %s", error)
         # Its memory goes back only now that its processes are gone.
-        ticket, _ = self._dispatcher.withdraw(sandbox)
+        ticket, now = self._dispatcher.withdraw(sandbox)
         if ticket:
             death = session and session.death
             outcome = outcome or (Outcome(*death) if death else Outcome("closed"))
-            self._recorder.sandbox(ticket, outcome, session, time.monotonic())
+            self._recorder.sandbox(ticket, outcome, session, now)
 
     def _node_of(self, sandbox: str) -> Node | None:
         return next((node for node in self._nodes.values() if sandbox in node.sessions), None)

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .events import Request
 from .line import Candidate, Waiter
@@ -84,6 +84,9 @@ class ReserveScheduler(_Baseline):
         cpus = request.needs.min_cpus
         if cpus > self._width:
             return f"asks for {cpus} cpus, and each trajectory has reserved {self._width}"
+        reservation = self._reservations.get(_holder(request))
+        if cpus and reservation and request.node is None:
+            request = replace(request, node=reservation.node)
         return super()._why_never(request)
 
     def _least_cpus(self, request: Request) -> int:
@@ -128,14 +131,20 @@ class ReserveScheduler(_Baseline):
             self._release_if_done(trajectory)
 
     def _join(self, request: Request, node: str | None) -> _Reservation:
-        trajectory = request.origin.trajectory
-        holder = trajectory or request.sandbox or next(iter(request.holding), request.id)
+        holder = _holder(request)
         if holder not in self._reservations:
-            reservation = _Reservation(node, live=trajectory is not None)
+            live = request.origin.trajectory is not None
+            reservation = _Reservation(node or self._node_for(request), live=live)
             self._reservations[holder] = self._unserved[holder] = reservation
         self._holder_of[request.id] = holder
         self._reservations[holder].users.add(request.id)
         return self._reservations[holder]
+
+    def _node_for(self, request: Request) -> str | None:
+        """None where any node would do, so that it takes the first to have cores."""
+        nodes = self.ledger.nodes
+        able = [name for name in nodes if not self.ledger.why_never(replace(request, node=name))]
+        return None if len(able) == len(nodes) else able[0]
 
     def _release_if_done(self, holder: str) -> None:
         reservation = self._reservations[holder]
@@ -159,3 +168,7 @@ class ReserveScheduler(_Baseline):
                 waiter.node, waiter.order = waiter.node or reservation.node, next(self._arrivals)
                 super()._queue(waiter)
             reservation.waiters.clear()
+
+
+def _holder(request: Request) -> str:
+    return request.origin.trajectory or request.sandbox or next(iter(request.holding), request.id)

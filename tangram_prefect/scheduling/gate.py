@@ -22,7 +22,7 @@ class MemoryGate:
         self._parked_actions: dict[str, Waiter] = {}
         self._sandbox_queue: list[tuple[bool, int, int, str]] = []
         self._open_sandboxes: dict[str, Waiter] = {}
-        self._passed_sizes: dict[str, int] = {}
+        self._passed_actions: dict[str, Waiter] = {}
         self._size_counts: Counter[int] = Counter()
         self._kept_by_waiters: Counter[str] = Counter()
         self._group_rank: dict[object, int] = {}
@@ -39,16 +39,17 @@ class MemoryGate:
             group = _group_of(waiter)
             self._group_members[group] += 1
             rank = self._group_rank.setdefault(group, waiter.order)
-            # A caller that has a sandbox already goes first: it frees both when it is done.
-            insort(self._sandbox_queue, (not request.holding, rank, waiter.order, request.id))
+            # A caller that holds something already goes first: it frees all when it is done.
+            holds_nothing = not request.holding and request.parent is None
+            insort(self._sandbox_queue, (holds_nothing, rank, waiter.order, request.id))
         else:
             self._parked_actions[request.id] = waiter
         return []
 
     def forget(self, request_id: str) -> None:
         """The request has ended, or is an action that now has its memory."""
-        if size := self._passed_sizes.pop(request_id, 0):
-            count_down(self._size_counts, size)
+        if waiter := self._passed_actions.pop(request_id, None):
+            count_down(self._size_counts, waiter.request.needs.memory)
         elif waiter := self._open_sandboxes.pop(request_id, None):
             assert waiter.node is not None
             self._budget[waiter.node] += waiter.request.needs.memory
@@ -72,13 +73,23 @@ class MemoryGate:
             del self._sandbox_queue[0]
         return passed
 
+    def recall(self) -> list[Waiter]:
+        """Take back the actions that had passed, if a sandbox has since been given their room."""
+        if not self._size_counts or max(self._size_counts) <= min(self._budget.values()):
+            return []
+        crowded_out = [w for w in self._passed_actions.values() if not self._action_fits(w)]
+        for waiter in crowded_out:
+            self.forget(waiter.request.id)
+            self.add(waiter)
+        return crowded_out
+
     def break_deadlock(self) -> tuple[Waiter, bool] | None:
         """If every sandbox's owner waits here, none will ever close.
 
         Returns a sandbox that passed by using the room kept for later actions (and True), or
         else the youngest of those requests, which must be refused (and False).
         """
-        if not self._kept_by_waiters or self._passed_sizes or not self._open_sandboxes:
+        if not self._kept_by_waiters or not self._open_sandboxes:
             return None
         if any(sandbox not in self._kept_by_waiters for sandbox in self._open_sandboxes):
             return None
@@ -99,14 +110,15 @@ class MemoryGate:
         )
 
     def _pass_action(self, waiter: Waiter) -> Waiter:
-        size = waiter.request.needs.memory
-        self._passed_sizes[waiter.request.id] = size
-        self._size_counts[size] += 1
+        self._passed_actions[waiter.request.id] = waiter
+        self._size_counts[waiter.request.needs.memory] += 1
         return waiter
 
     def _room_to_keep(self, waiter: Waiter) -> int:
         """The memory that a new sandbox must leave for actions, waiting and yet to come."""
         request = waiter.request
+        if request.parent is not None:
+            return 0  # Those actions may be waiting for what its parent holds.
         beside = max(spec.memory for spec in self._specs.values()) - request.needs.memory
         later = [size for size in request.later_memory if size <= beside]
         parked = [other.request.needs.memory for other in self._parked_actions.values()]

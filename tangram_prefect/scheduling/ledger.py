@@ -104,7 +104,7 @@ class Draft:
     """What would be free if the candidates chosen so far all started at their minimum."""
 
     def __init__(self, ledger: Ledger, now: float) -> None:
-        self._quotas = ledger.quotas
+        self._books, self._quotas = ledger.nodes, ledger.quotas
         self._now = now
         self._api_use: dict[str, tuple[int, int]] = {}
         self.spare = {
@@ -133,8 +133,10 @@ class Draft:
             self._api_use[name] = (calls + 1, drafted + units)
 
     def _roomiest(self, needs: Needs, cpus: int) -> str:
-        def rank(name: str) -> tuple[int, int]:
-            return len(_lacking(self.spare[name], needs, cpus)), -self.spare[name].cpus
+        def rank(name: str) -> tuple[bool, int, int]:
+            lacking = _lacking(self.spare[name], needs, cpus)
+            hopeless = bool(lacking and _too_small(self._books[name], needs))
+            return hopeless, len(lacking), -self.spare[name].cpus
 
         return min(self.spare, key=rank)
 

@@ -60,7 +60,7 @@ class Line:
         request = waiter.request
         resources = request.needs.resources
         nested = request.parent is not None or bool(request.holding)
-        key = (resources, waiter.node, nested)
+        key = (resources, waiter.node, nested, request.is_sandbox)
         if key not in self._lanes:
             self._lanes[key] = Lane(self._claims(resources, waiter.node), nested)
         self._lanes[key].waiters[request.id] = waiter
@@ -84,7 +84,8 @@ class Line:
         """The longest run of each lane that fits at its minimum and overtakes no competitor.
 
         While a running action waits on a child, those ahead may be waiting on that very parent.
-        So a nested request then yields only the resources that they are really short of.
+        So a nested request then yields only the resources that they are really short of. The
+        same goes for a sandbox, since the gate has left room for them.
         """
         chosen: list[Candidate] = []
         claimed: dict[Claim, str] = {}
@@ -99,7 +100,8 @@ class Line:
             _, waiter, rest, lane = heapq.heappop(heads)
             needs = waiter.request.needs
             node, lacking = draft.fit(needs, waiter.cpus, waiter.node)
-            ahead = short if parents_wait and lane.nested else claimed
+            lenient = waiter.request.is_sandbox or (parents_wait and lane.nested)
+            ahead = short if lenient else claimed
             cause = lacking[0] if lacking else _first_shared(lane.claims, ahead)
             if cause:
                 lane.waits_for = cause

@@ -10,8 +10,9 @@ from collections.abc import Iterable
 from .counting import count_down
 from .events import Request
 from .ledger import Ledger
+from .resources import MEMORY
 
-SANDBOX = "a sandbox"
+SANDBOX = "sandbox memory"
 
 Edge = tuple[str, str]
 
@@ -21,7 +22,8 @@ class NestingGuard:
         self._ledger = ledger
         self._edges: Counter[Edge] = Counter()
         self._edges_of: dict[str, list[Edge]] = {}
-        self._children: set[str] = set()
+        self._children: dict[str, Request] = {}
+        self._has_new_edge = False
 
     @property
     def parents_wait(self) -> bool:
@@ -29,7 +31,7 @@ class NestingGuard:
         return bool(self._children)
 
     def add(self, request: Request) -> str | None:
-        """Note a nested request, or say why it must not wait."""
+        """Note a nested request, or say why it could never be safe."""
         wanted = request.needs.resources
         edges = []
         for ancestor in self._ancestors(request):
@@ -40,31 +42,36 @@ class NestingGuard:
                     f"the two ask for {min(shared)}"
                 )
             edges += _pairs(ancestor.needs.resources, wanted)
-            if request.is_sandbox:
+            if MEMORY in wanted:
                 edges += _pairs(ancestor.needs.resources, [SANDBOX])
-        is_child = bool(edges)
+        if edges:
+            self._children[request.id] = request
+        # The memory gate sees to sandboxes that wait on sandboxes.
         if request.holding:
             edges += _pairs([SANDBOX], wanted)
-        # The memory gate sees to sandboxes that wait on sandboxes.
-        if is_child or self._children:
-            for held, needed in edges:
-                if self._leads(needed, held):
-                    return (
-                        f"needs {needed} while its caller holds {held}, and another request waits "
-                        "the other way round, so a full pool would deadlock. Take the two in the "
-                        "same order everywhere"
-                    )
+        self._has_new_edge |= any(edge not in self._edges for edge in edges)
         self._edges.update(edges)
         self._edges_of[request.id] = edges
-        if is_child:
-            self._children.add(request.id)
         return None
 
     def forget(self, request_id: str) -> None:
         if edges := self._edges_of.pop(request_id, None):
-            self._children.discard(request_id)
+            self._children.pop(request_id, None)
             for edge in edges:
                 count_down(self._edges, edge)
+
+    def deadlocked_child(self) -> tuple[Request, str] | None:
+        """The youngest waiting child that is part of a cycle, and why it must be refused."""
+        for child in reversed(self._children.values()) if self._has_new_edge else ():
+            for held, needed in self._edges_of[child.id]:
+                if held != SANDBOX and self._leads(needed, held):
+                    return child, (
+                        f"waits for {needed} while its caller holds {held}, and another request "
+                        "waits the other way round, so the pool would deadlock. Take the two in "
+                        "the same order everywhere"
+                    )
+        self._has_new_edge = False
+        return None
 
     def _ancestors(self, request: Request) -> Iterable[Request]:
         while request.parent and (holding := self._ledger.held.get(request.parent)):

@@ -57,8 +57,13 @@ class Scheduler:
         while True:
             if self._gate.waiting:
                 decisions += self._open_gate(arrival, now)
-            if not self._line or not self._start_what_fits(arrival, now, decisions):
+            if self._line and self._start_what_fits(arrival, now, decisions):
+                continue
+            if not (self._nesting.parents_wait and (stuck := self._nesting.deadlocked_child())):
                 break
+            child, reason = stuck
+            decisions.append(Refuse(child.id, f"{_describe(child)} {reason}"))
+            self._end(child.id, now)
         if self.ledger.quotas and self._line:
             decisions += self._wake_for_rates(now)
         return decisions
@@ -111,21 +116,25 @@ class Scheduler:
 
     def _open_gate(self, arrival: str | None, now: float) -> list[Decision]:
         refusals: list[Decision] = []
-        passed = self._gate.admit()
+        self._join_line(self._gate.admit(), arrival)
         while stuck := self._gate.break_deadlock():
             waiter, was_admitted = stuck
             if was_admitted:
-                passed.append(waiter)
+                self._join_line([waiter], arrival)
             else:
                 refusals.append(_refuse_deadlocked(waiter.request))
                 self._end(waiter.request.id, now)
-            passed += self._gate.admit()
+            self._join_line(self._gate.admit(), arrival)
+        return refusals
+
+    def _join_line(self, passed: list[Waiter], arrival: str | None) -> None:
         for waiter in passed:
             # Lanes are kept in the order of joining.
             waiter.order = next(self._arrivals)
             waiter.waited_for = None if waiter.request.id == arrival else MEMORY
             self._line.add(waiter)
-        return refusals
+        for waiter in self._gate.recall() if passed else ():
+            self._line.remove(waiter.request.id)
 
     def _start_what_fits(self, arrival: str | None, now: float, out: list[Decision]) -> bool:
         """Returns whether these starts may have opened the gate to others."""

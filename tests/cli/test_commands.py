@@ -1,0 +1,130 @@
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+from prefect import get_client
+from prefect.client.schemas.filters import ArtifactFilter
+
+from ..support.needs import need_backend, shared_data
+from ..support.observe import TANGRAM, eventually, running, tangram, unique_sleep
+from ..support.prefect_server import free_port
+
+AGENT = """
+import os
+
+class Agent:
+    async def run(self, instruction, box, trajectory):
+        print("noise on standard output")
+        if trajectory.task.endswith("core_list"):
+            await box.exec(os.environ.get("COMMAND", "true"))
+        if trajectory.task.endswith("makespan"):
+            trajectory.unscored("[link](http://localhost) <b>")
+"""
+
+
+def as_json(*arguments, **options):
+    done = tangram(*arguments, "--json", **options)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize(("agent", "reward"), [("oracle", 1), ("nop", 0)])
+def test_all_of_humaneval(isolating, agent, reward):
+    tasks = shared_data("HumanEval.jsonl.gz")
+    result = as_json("step", tasks, "--agent", agent, "--backend", isolating, "--no-prefect")
+    assert (result["trajectories"], result["scored"], result["mean_reward"]) == (164, 164, reward)
+
+
+def test_a_step_is_a_flow_run_with_a_summary_artifact(server, tmp_path):
+    (tmp_path / "mine.py").write_text(AGENT)
+    arguments = ("--agent", "mine:Agent", "--group", 2, "--limit", 3, "--backend", "process")
+    result = as_json("step", "sample", *arguments, "--out", "out", cwd=tmp_path)
+    assert (result["trajectories"], result["scored"], result["mean_reward"]) == (6, 4, 0)
+    assert result["step_seconds"] > result["mean_act"] > 0
+    assert len((tmp_path / "out" / "trajectories.jsonl").read_text().splitlines()) == 6
+    with get_client(sync_client=True) as client:
+        of_run = ArtifactFilter(flow_run_id={"any_": [result["run_id"]]})
+        (artifact,) = client.read_artifacts(artifact_filter=of_run)
+    assert "| Scored | 4 |" in artifact.data
+    assert "[link]" not in artifact.data and "<b>" not in artifact.data
+    sql = f"SELECT count(*) AS n FROM actions WHERE run_id = '{result['run_id']}'"
+    assert as_json("sql", sql) == {"rows": [{"n": result["actions"]}]}
+
+
+def test_a_step_needs_no_prefect_server(tmp_path):
+    env = {**os.environ, "PREFECT_HOME": str(tmp_path)}
+    del env["PREFECT_API_URL"]
+    arguments = ("--agent", "oracle", "--limit", 1, "--backend", "process")
+    assert as_json("step", "sample", *arguments, env=env)["mean_reward"] == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_step_keeps_finished_work_and_leaves_nothing(server, tmp_path, number):
+    (tmp_path / "mine.py").write_text(AGENT)
+    arguments = ["--agent", "mine.py:Agent", "--limit", "2", "--scheduler", "share-1", "--out", "."]
+    step = subprocess.Popen(
+        [TANGRAM, "step", "sample", *arguments, "--backend", "process"],
+        cwd=tmp_path,
+        env={**os.environ, "COMMAND": (sleep := unique_sleep())},
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    results = tmp_path / "trajectories.jsonl"
+    eventually(lambda: running(sleep) and results.read_text())
+    step.send_signal(number)
+    assert "Traceback" not in step.communicate(timeout=60)[1]
+    assert step.returncode != 0 and not running(sleep)
+    assert json.loads(results.read_text())["status"] == "scored"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["step", "absent.jsonl", "--agent", "nop"], "absent.jsonl: No such file"),
+        (["step", "sample"], "--agent"),
+        (["step", "sample", "--agent", "nop", "--group", "0"], "--group must be at least 1"),
+        (["step", "sample", "--agent", "nop", "--memory", "2 gigs"], "'2 gigs' is not a size"),
+        (["step", "sample", "--agent", "nop", "--memory", "4096G"], "asks for 4 TiB of memory"),
+        (["step", "sample", "--agent", "nop", "--scheduler", "best"], "'best' is not a scheduler"),
+        (["step", "sample", "--agent", "nop", "--out", os.devnull], "cannot write results"),
+        (["step", "sample", "--agent", "http://127.0.0.1:1/v1"], "cannot reach the model endpoint"),
+        (["sql", "SELECT nothing FROM actions"], '"nothing" not found'),
+        (["sql", "FROM action"], "The views are actions"),
+        (["dance"], "dance"),
+    ],
+)
+def test_a_mistake_is_explained_in_a_line_or_two(arguments, message):
+    done = tangram(*arguments, "--json")
+    assert done.returncode != 0 and message in json.loads(done.stdout)["error"]
+    assert message in done.stderr and len(done.stderr.splitlines()) <= 2
+
+
+def test_a_missing_image_or_server_is_explained():
+    need_backend("docker")
+    done = tangram("step", "sample", "--agent", "nop", "--image", "127.0.0.1:1/absent")
+    assert done.returncode == 1 and "image '127.0.0.1:1/absent'" in done.stderr
+    env = {**os.environ, "PREFECT_API_URL": f"http://127.0.0.1:{free_port()}/api"}
+    done = tangram("step", "sample", "--agent", "nop", env=env)
+    assert done.returncode == 1 and done.stderr.startswith("tangram: cannot reach the Prefect")
+
+
+def test_sql_gives_plain_json_and_shows_text_as_text(own_home):
+    sql = "SELECT 1.5 AS d, 'nan'::DOUBLE AS n, '{\"a\": 1}'::JSON AS j, DATE '2026-01-02' AS d"
+    assert as_json("sql", sql)["rows"] == [{"d": 1.5, "n": None, "j": {"a": 1}, "d_": "2026-01-02"}]
+    assert as_json("sql", "FROM actions") == {"rows": []}
+    assert r"[red]\x1b[2J" in tangram("sql", "SELECT '[red]' || chr(27) || '[2J' AS x").stdout
+
+
+def test_doctor_tries_each_backend(isolating):
+    checks = {check["name"]: check for check in as_json("doctor")["checks"]}
+    assert checks[isolating]["ok"] and f"{isolating}: exclusive cores" in checks
+
+
+def test_doctor_says_how_to_get_what_is_missing(tmp_path):
+    env = {**os.environ, "PATH": str(tmp_path), "DOCKER_HOST": f"unix://{tmp_path}/none"}
+    checks = {check["name"]: check for check in as_json("doctor", env=env)["checks"]}
+    assert not checks["docker"]["ok"] and not checks["bubblewrap"]["ok"]
+    assert "install bubblewrap" in checks["bubblewrap"]["fix"]

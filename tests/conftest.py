@@ -1,0 +1,88 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+from .support.prefect_server import OFFLINE, free_port, prefect_server
+
+# Prefect reads its settings once, on import, so these are set before any test module loads.
+PREFECT_HOME, PREFECT_PORT = tempfile.mkdtemp(prefix="prefect-tests-"), free_port()
+os.environ.update(
+    OFFLINE,
+    PREFECT_HOME=PREFECT_HOME,
+    PREFECT_API_URL=f"http://127.0.0.1:{PREFECT_PORT}/api",
+    PREFECT_LOGGING_TO_API_BATCH_INTERVAL="0.2",
+)
+for inherited in ("TANGRAM_POOL", "OPENAI_API_KEY", "PREFECT_API_KEY", "PREFECT_PROFILE"):
+    os.environ.pop(inherited, None)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.generate, Phase.shrink],
+)
+settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(PREFECT_HOME, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def server():
+    with prefect_server(PREFECT_HOME, PREFECT_PORT) as url:
+        yield url
+        from prefect.events.worker import EventsWorker
+        from prefect.logging.handlers import APILogWorker
+
+        EventsWorker.drain_all(timeout=10)
+        APILogWorker.drain_all(timeout=10)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def home(tmp_path_factory):
+    os.environ["TANGRAM_HOME"] = str(folder := tmp_path_factory.mktemp("tangram-home"))
+    return folder
+
+
+@pytest.fixture
+def own_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("TANGRAM_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def rows(home):
+    """Reads the telemetry that this test has caused, oldest first."""
+    import time
+
+    from .support.observe import query
+
+    since = time.time()
+
+    def read(where="true", table="actions"):
+        moment = {"trajectories": "started_at", "grant_changes": "decided_at"}.get(table)
+        column = moment or "submitted_at"
+        return query(
+            f"FROM {table} WHERE epoch({column}) >= {since} AND ({where}) ORDER BY {column}"
+        )
+
+    return read
+
+
+@pytest.fixture(params=["process", "bubblewrap", "docker"])
+def backend(request):
+    from .support.needs import need_backend
+
+    return need_backend(request.param)
+
+
+@pytest.fixture(params=["bubblewrap", "docker"])
+def isolating(request):
+    from .support.needs import need_backend
+
+    return need_backend(request.param)

@@ -1,0 +1,62 @@
+"""Resize, suspend and resume, decided by hand and carried out by a real pool."""
+
+import asyncio
+
+import pytest
+
+from tangram_prefect import Elastic, Pool, Sandbox
+from tangram_prefect.scheduling.events import Resize, Resume, Suspend
+
+from ..support.needs import need_two_cores
+from ..support.observe import soon
+
+
+@pytest.fixture
+def pool():
+    need_two_cores()
+    with Pool(cpus=2) as pool:
+        yield pool
+
+
+def decide(pool, make_decision):
+    dispatcher = pool._local._dispatcher
+    with dispatcher._lock:
+        (ticket,) = (t for t in dispatcher.tickets.values() if not t.request.is_sandbox)
+        dispatcher._carry_out(make_decision(ticket.request.id), asyncio.get_running_loop().time())
+
+
+async def until_file(box, path):
+    while True:
+        try:
+            return await box.read(path)
+        except FileNotFoundError:
+            await asyncio.sleep(0.01)
+
+
+async def test_a_running_command_follows_a_resize(pool, backend, rows):
+    script = "nproc; touch started; until [ $(nproc) = 1 ]; do sleep 0.01; done; echo $TANGRAM_CPUS"
+    async with Sandbox(backend=backend) as box:
+        command = asyncio.ensure_future(
+            box.exec(f"unset OMP_NUM_THREADS; {script}", cpu=Elastic(1, 2))
+        )
+        await until_file(box, "started")
+        decide(pool, lambda action: Resize(action, pool._spec.cores[:1]))
+        assert (await command).stdout == "2\n2\n"
+    assert [row["decision"] for row in rows(table="grant_changes")] == ["resize"]
+
+
+async def test_the_timeout_clock_stops_while_a_command_is_suspended(pool, backend, rows):
+    script = "touch started; until [ -e go ]; do sleep 0.01; done"
+    async with Sandbox(backend=backend) as box:
+        command = asyncio.ensure_future(box.exec(script, timeout=1.5))
+        await until_file(box, "started")
+        decide(pool, Suspend)
+        await soon(lambda: rows(table="grant_changes"))
+        await box.write("go", "")
+        await asyncio.sleep(1.7)
+        assert not command.done()
+        decide(pool, lambda action: Resume(action, pool._spec.cores[:1]))
+        assert (await command).status == "exited"
+    (row,) = rows()
+    assert row["cpu_seconds_held"] <= row["exec_s"] - 1.5
+    assert [row["decision"] for row in rows(table="grant_changes")] == ["suspend", "resume"]

@@ -1,0 +1,89 @@
+"""Promise 6: nothing of ours is left, however the owner ends."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tangram_prefect import InfrastructureError, Pool, Sandbox, action
+
+from ..support.observe import cgroups_of, containers_of, eventually, running, unique_sleep
+
+OWNER = """
+import sys
+from tangram_prefect import Sandbox
+with Sandbox(backend=sys.argv[1]) as box:
+    box.exec(f"setsid {sys.argv[2]} & {sys.argv[2]}")
+"""
+WORKER_OWNER = """
+import subprocess, sys
+from tangram_prefect import action
+action(cpu=1, track=False)(lambda command: subprocess.run(command.split()))(sys.argv[1])
+"""
+
+
+def leftovers(backend, pid):
+    return cgroups_of(pid) + (containers_of(pid) if backend == "docker" else [])
+
+
+def start_owner(backend, sleep):
+    owner = subprocess.Popen(
+        [sys.executable, "-c", OWNER, backend, sleep], stderr=subprocess.DEVNULL
+    )
+    eventually(lambda: len(running(sleep)) == 2)
+    return owner
+
+
+def test_ctrl_c_leaves_nothing(backend):
+    owner = start_owner(backend, sleep := unique_sleep())
+    owner.send_signal(signal.SIGINT)
+    owner.wait()
+    assert not running(sleep) and not leftovers(backend, owner.pid)
+
+
+def test_after_kill_9_the_next_start_clears_what_was_left_and_nothing_else(backend):
+    dead, alive = (start_owner(backend, sleep := unique_sleep()) for _ in range(2))
+    try:
+        dead.kill()
+        dead.wait()
+        with Pool(), Sandbox(backend=backend):
+            assert not leftovers(backend, dead.pid)
+        assert len(running(sleep)) == 2
+    finally:
+        alive.send_signal(signal.SIGINT)
+        alive.wait()
+
+
+def test_workers_die_with_their_owner():
+    owner = subprocess.Popen([sys.executable, "-c", WORKER_OWNER, sleep := unique_sleep()])
+    eventually(lambda: running(sleep))
+    owner.kill()
+    owner.wait()
+    eventually(lambda: not running(sleep))
+
+
+def test_closing_the_pool_closes_a_forgotten_sandbox(backend):
+    sleep = unique_sleep()
+    with Pool():
+        sandbox = Sandbox(backend=backend)
+        box = sandbox.__enter__()
+        box.exec(f"{sleep} &")
+    assert not running(sleep) and not leftovers(backend, os.getpid())
+    with pytest.raises(InfrastructureError, match="closed"):
+        box.exec("true")
+    sandbox.__exit__(None, None, None)
+
+
+def test_a_sandbox_killed_from_outside_is_a_fault_and_not_an_outcome(pool, isolating, rows):
+    with Sandbox(backend=isolating) as box:
+        box.exec(f"{(sleep := unique_sleep())} &")
+        (pid,) = eventually(lambda: running(sleep))
+        with open(f"/proc/{pid}/stat") as stat:
+            executor = int(stat.read().rpartition(")")[2].split()[1])
+        os.kill(executor, signal.SIGKILL)
+        with pytest.raises(InfrastructureError, match="stopped from outside"):
+            box.exec("true")
+    assert rows()[-1]["status"] == "infrastructure_error"
+    assert action(cpu=1, track=False)(lambda: "pool is fine")() == "pool is fine"

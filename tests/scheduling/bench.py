@@ -1,0 +1,120 @@
+"""Drives a scheduler by hand, and checks promise 1 after every event, from its decisions alone."""
+
+from collections import Counter
+from itertools import count
+
+from tangram_prefect.scheduling.catalog import make_scheduler
+from tangram_prefect.scheduling.events import (
+    Began,
+    Ended,
+    Origin,
+    Refuse,
+    Request,
+    Start,
+    Submitted,
+    TrajectoryEnded,
+    WakeAt,
+    Woke,
+)
+from tangram_prefect.scheduling.resources import Elastic, Needs, NodeSpec
+
+
+def node(cpus=4, memory=100, gpus=0, name="a"):
+    return NodeSpec(name, (tuple(range(cpus)),), memory, tuple(range(gpus)))
+
+
+class Bench:
+    def __init__(self, scheduler="paper", nodes=None, apis=None):
+        self.name = scheduler
+        self.nodes = {spec.name: spec for spec in nodes or [node()]}
+        self.apis = apis or {}
+        self.scheduler = make_scheduler(scheduler, self.nodes.values(), self.apis)
+        self.now = 0.0
+        self.requests, self.running, self.refused, self.waited_for = {}, {}, {}, {}
+        self.waiting, self.wakes, self.calls = [], [], []
+        self._ids = count()
+
+    def submit(self, cpu=0, gpus=0, memory=0, apis=(), trajectory=None, group=None, **fields):
+        needs, origin = Needs(cpu, gpus, memory, apis), Origin(trajectory=trajectory, group=group)
+        request = Request(f"r{next(self._ids)}", "work", needs, origin, **fields)
+        self.requests[request.id] = request
+        self.waiting.append(request.id)
+        self.feed(Submitted(request))
+        return request.id
+
+    def sandbox(self, memory, **fields):
+        return self.submit(memory=memory, is_sandbox=True, **fields)
+
+    def end(self, request_id):
+        self.running.pop(request_id, None)
+        if request_id in self.waiting:
+            self.waiting.remove(request_id)
+        self.feed(Ended(request_id))
+
+    def end_trajectory(self, trajectory):
+        self.feed(TrajectoryEnded(trajectory))
+
+    def advance(self, seconds):
+        until = self.now + seconds
+        while self.wakes and min(self.wakes) <= until:
+            self.now = min(self.wakes)
+            self.wakes.remove(self.now)
+            self.feed(Woke())
+        self.now = until
+
+    def feed(self, event):
+        started = []
+        for decision in self.scheduler.handle(event, self.now):
+            if isinstance(decision, WakeAt):
+                assert decision.time > self.now
+                self.wakes.append(decision.time)
+                continue
+            self.waiting.remove(decision.id)
+            if isinstance(decision, Refuse):
+                self.refused[decision.id] = decision
+            else:
+                assert isinstance(decision, Start)
+                self.running[decision.id] = decision.grant
+                self.waited_for[decision.id] = decision.waited_for
+                self.calls += [(self.now, *use) for use in self.requests[decision.id].needs.apis]
+                started.append(decision.id)
+        self.check()
+        for request_id in started:
+            if self.requests[request_id].needs.apis:
+                self.feed(Began(request_id))
+
+    def check(self):
+        for request_id, grant in self.running.items():
+            self._check_whole(self.requests[request_id], grant)
+        for name, spec in self.nodes.items():
+            grants = [grant for grant in self.running.values() if grant.node == name]
+            assert sum(grant.memory_bytes for grant in grants) <= spec.memory
+            devices = [device for grant in grants for device in grant.devices]
+            assert len(devices) == len(set(devices)) and set(devices) <= set(spec.devices)
+            self._check_cores(spec, grants)
+        in_flight = Counter(api for r in self.running for api, _ in self.requests[r].needs.apis)
+        for name, limit in self.apis.items():
+            assert limit.concurrency is None or in_flight[name] <= limit.concurrency
+            if rate := limit.rate:
+                recent = (
+                    n for at, api, n in self.calls if api == name and at >= self.now - rate.seconds
+                )
+                assert sum(recent) <= rate.units
+
+    def _check_whole(self, request, grant):
+        needs = request.needs
+        for asked, given in ((needs.cpu, grant.cpus), (needs.gpus, grant.gpus)):
+            assert asked.min <= given <= asked.max if isinstance(asked, Elastic) else given == asked
+        assert grant.memory_bytes == needs.memory
+        assert len(grant.cores) >= needs.min_cpus
+        assert request.node in (None, grant.node)
+
+    def _check_cores(self, spec, grants):
+        holders = {}
+        for grant in grants:
+            assert set(grant.cores) <= set(spec.cores)
+            request, holder = self.requests[grant.action_id], grant.action_id
+            if self.name.startswith("reserve"):
+                holder = request.origin.trajectory or next(iter(request.holding), holder)
+            for core in () if self.name.startswith("share") else grant.cores:
+                assert holders.setdefault(core, holder) == holder

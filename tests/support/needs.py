@@ -1,0 +1,53 @@
+"""What a test needs of the machine. In CI, which provides all of it, a lack is a failure."""
+
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from tangram_prefect import InfrastructureError
+from tangram_prefect.managers.cgroups import delegated
+from tangram_prefect.managers.machine import usable_cpus
+from tangram_prefect.sandbox import bubblewrap
+from tangram_prefect.sandbox.engine import BASE_IMAGE, Engine
+
+ROOT = Path(__file__).parents[2]
+
+
+def lacking(reason):
+    (pytest.fail if os.environ.get("TANGRAM_TESTS_NEED_ALL") else pytest.skip)(reason)
+
+
+def need_backend(backend):
+    checks = {"bubblewrap": bubblewrap.why_unavailable, "docker": _why_no_docker}
+    if backend in checks and (reason := checks[backend]()):
+        lacking(reason)
+    return backend
+
+
+def need_cgroup(backend, controller):
+    """Whether this user can make cgroups is not ours to provide, so this one always skips."""
+    if backend != "docker" and controller not in delegated().folders:
+        pytest.skip(f"this user cannot make a {controller} cgroup")
+
+
+def need_two_cores():
+    if usable_cpus() < 2:
+        lacking("it needs two cores")
+
+
+def shared_data(name):
+    if not (path := ROOT.parent / "shared" / "data" / name).exists():
+        pytest.skip(f"the data set {name} is not beside this checkout")
+    return path
+
+
+@cache
+def _why_no_docker():
+    try:
+        if not Engine().api.images(BASE_IMAGE):
+            return f"the image {BASE_IMAGE} is missing; sandboxes/base/build makes it"
+    except InfrastructureError as error:
+        return str(error)
+    return None

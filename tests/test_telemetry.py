@@ -1,0 +1,119 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tangram_prefect import Pool, Sandbox, rl_step, trajectory
+from tangram_prefect.telemetry import store
+from tangram_prefect.telemetry.schema import TABLES, table_folder
+from tangram_prefect.telemetry.writer import TelemetryWriter
+
+from .support.needs import ROOT
+from .support.observe import query
+
+WRITER = """
+import sys
+from tangram_prefect import Sandbox
+with Sandbox(backend="process") as box:
+    for _ in range(3):
+        box.exec("true")
+    print("written", flush=True)
+    sys.stdin.read()
+"""
+
+
+def duckdb_shell(home, sql):
+    command = [Path(sys.executable).with_name("duckdb"), "-json", home / "telemetry.duckdb", sql]
+    return json.loads(subprocess.check_output(command, cwd="/"))
+
+
+def start_writer():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    writer = subprocess.Popen([sys.executable, "-c", WRITER], **pipes)
+    assert writer.stdout.readline() == b"written\n"
+    return writer
+
+
+def count():
+    return query("SELECT count(*) AS n FROM actions")[0]["n"]
+
+
+def test_the_plain_shell_reads_live_finished_and_killed_runs(own_home):
+    finishing, killed = start_writer(), start_writer()
+    assert duckdb_shell(own_home, "SELECT count(*) AS n FROM actions") == [{"n": 6}]
+    killed.kill()
+    killed.wait()
+    finishing.communicate()
+    assert len(list(table_folder(own_home, "actions").glob("*-*.parquet"))) == 2
+    assert duckdb_shell(own_home, "SELECT count(*) AS n FROM actions") == [{"n": 6}]
+
+
+def test_a_log_is_removed_only_after_its_parquet_has_been_there_a_while(own_home, monkeypatch):
+    start_writer().communicate()
+    folder = table_folder(own_home, "actions")
+    store.compact(own_home)
+    assert len(list(folder.glob("*-*.jsonl"))) == 1
+    monkeypatch.setattr(store, "LOG_GRACE_SECONDS", -1)
+    store.compact(own_home)
+    assert (list(folder.glob("*-*.jsonl")), count()) == ([], 3)
+
+
+def test_a_torn_line_is_skipped(own_home):
+    TelemetryWriter(own_home).write("actions", {"action_id": "whole"})
+    (log,) = table_folder(own_home, "actions").glob("*-*.jsonl")
+    with log.open("a") as file:
+        file.write('{"action_id": "torn", "na')
+    assert query("SELECT action_id FROM actions") == [{"action_id": "whole"}]
+
+
+def test_actions_inherit_their_step_and_trajectory_and_text_stays_text(rows):
+    name = "'); DROP VIEW actions; -- \udcff"
+    scope = trajectory(task="t1", group=7, labels={"arm": name})
+    with Pool(), rl_step(41, job="swe"), scope as t, Sandbox(backend="process") as box:
+        t.reward = box.exec("exit 3", name=name, verifier=True).exit_code
+    (row,) = rows()
+    expected = {"job": "swe", "step": 41, "task": "t1", "group_id": "7", "trajectory": t.id}
+    assert row.items() >= {**expected, "exit_code": 3, "verifier": True}.items()
+    assert row["name"] == json.loads(row["labels"])["arm"] == name[:-1] + "?"
+    assert rows(table="trajectories")[0].items() >= {**expected, "reward": 3}.items()
+    assert rows(table="sandboxes")[0].items() >= {**expected, "status": "closed"}.items()
+
+
+@pytest.mark.parametrize("name", ["it's", "a [b] *", "step=7"])
+def test_a_home_with_an_odd_name(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("TANGRAM_HOME", str(tmp_path / name))
+    writer = TelemetryWriter(tmp_path / name)
+    writer.write("actions", {"action_id": "a", "step": 1})
+    writer.close()
+    assert query("SELECT step FROM actions") == [{"step": 1}]
+
+
+def test_a_moved_home_still_opens(own_home, monkeypatch):
+    TelemetryWriter(own_home).write("actions", {"action_id": "a"})
+    moved = own_home.rename(own_home.with_name("moved"))
+    monkeypatch.setenv("TANGRAM_HOME", str(moved))
+    assert count() == 1
+    assert duckdb_shell(moved, "SELECT count(*) AS n FROM actions") == [{"n": 1}]
+
+
+def test_a_telemetry_fault_never_fails_an_action(monkeypatch, caplog):
+    monkeypatch.setenv("TANGRAM_HOME", os.devnull + "/home")
+    with Pool(), Sandbox(backend="process") as box:
+        assert box.exec("echo fine").stdout == "fine\n"
+    assert "Telemetry cannot be written" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "question", sorted((ROOT / "analytics").glob("*.sql")), ids=lambda p: p.stem
+)
+def test_the_shipped_questions_run_in_the_plain_shell(own_home, question):
+    start_writer().communicate()
+    assert duckdb_shell(own_home, "\n" + question.read_text())[0]["actions"] == 3
+
+
+def test_every_column_is_documented():
+    manual = (ROOT / "docs" / "telemetry.md").read_text()
+    assert [c for columns in TABLES.values() for c in columns if f"`{c}`" not in manual] == []
