@@ -34,7 +34,7 @@ def test_submit_map_and_futures_as_arguments(add, rows):
     def results():
         first = add.submit(1, b=2)
         mapped = add.map([first, 10], unmapped(100))
-        total = task(sum).submit(mapped)
+        total = task(lambda numbers: sum(numbers)).submit(mapped)
         return runtime.flow_run.id, add.submit(total, wait_for=[first]).result(), mapped.result()
 
     assert results[1:] == (213, [103, 110])

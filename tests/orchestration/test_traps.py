@@ -60,7 +60,10 @@ def test_a_cache_hit_takes_no_grant_even_on_a_full_pool(rows):
 
 def test_no_grant_is_held_while_waiting_for_upstream(track):
     release = threading.Event()
-    upstream, work = action(track=track)(lambda: release.wait()), action(cpu=1, track=track)(str)
+    upstream, work = (
+        action(track=track)(lambda: release.wait()),
+        action(cpu=1, track=track)(lambda value: str(value)),
+    )
 
     @in_flow(cpus=1)
     def results():
