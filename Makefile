@@ -18,7 +18,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 # Needs a Docker engine with the base image; docs/benchmarks.md has the rest.
-BENCHMARKS ?= exec_latency light_throughput tracked_cost hand_over waiting
+BENCHMARKS ?= exec_latency sandbox_starts many_sandboxes light_throughput tracked_cost hand_over waiting
 bench: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet ray
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done

@@ -1,6 +1,7 @@
-"""`box.exec("true")` on Docker, against the Engine API's update and exec, as the paper does it."""
+"""`box.exec("true")` against the Engine API's update and exec, and against a bare spawn."""
 
 import asyncio
+import subprocess
 import time
 from statistics import median
 
@@ -44,10 +45,25 @@ def engine_api() -> float:
     return median(times)
 
 
+def spawn_on_host() -> float:
+    times = []
+    for _ in range(500):
+        start = time.perf_counter()
+        subprocess.run(["true"], check=True)
+        times.append(time.perf_counter() - start)
+    return median(times)
+
+
 if __name__ == "__main__":
-    peer, own = medians(3, lambda: measure(engine_api), lambda: measure(ours, "docker"))
-    report(
-        'exec("true") on Docker',
-        f"{own * 1e3:.2f} ms; Engine API {peer * 1e3:.1f} ms",
-        f"{peer / own:.1f}x faster (target 20x)",
+    engine, host, *own = medians(
+        3,
+        lambda: measure(engine_api),
+        lambda: measure(spawn_on_host),
+        lambda: measure(ours, "docker"),
+        lambda: measure(ours, "bubblewrap"),
     )
+    figures = f"{own[0] * 1e3:.2f} ms; Engine API {engine * 1e3:.1f} ms"
+    report('exec("true") on docker', figures, f"{engine / own[0]:.1f}x faster (target 20x)")
+    for backend, seconds in zip(("docker", "bubblewrap"), own, strict=True):
+        figures = f"{seconds * 1e3:.2f} ms; spawn on the host {host * 1e3:.2f} ms"
+        report(f'exec("true") on {backend}', figures, f"{seconds / host:.1f}x (target 3x at most)")

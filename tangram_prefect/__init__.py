@@ -14,11 +14,13 @@ if TYPE_CHECKING:
     from .rollout.step import Group, has_signal, run_step
     from .rollout.task_files import load_tasks
     from .rollout.trajectories import Trajectory, trajectory
-    from .sandbox.handle import Sandbox
+    from .sandbox.blocking import BlockingSandbox
+    from .sandbox.handle import Sandbox, Snapshot
     from .sandbox.messages import ExecResult
     from .scheduling.resources import Elastic
 
 __all__ = [
+    "BlockingSandbox",
     "ChatAgent",
     "ConfigError",
     "Elastic",
@@ -28,6 +30,7 @@ __all__ = [
     "Pool",
     "Sandbox",
     "SandboxLostError",
+    "Snapshot",
     "TangramTaskRunner",
     "Trajectory",
     "action",
@@ -52,7 +55,8 @@ _MODULES = {
     "rollout.step": ("Group", "has_signal", "run_step"),
     "rollout.task_files": ("load_tasks",),
     "rollout.trajectories": ("Trajectory", "trajectory"),
-    "sandbox.handle": ("Sandbox",),
+    "sandbox.blocking": ("BlockingSandbox",),
+    "sandbox.handle": ("Sandbox", "Snapshot"),
     "sandbox.messages": ("ExecResult",),
     "scheduling.resources": ("Elastic",),
 }

@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context, copy_context
-from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -153,7 +152,11 @@ def in_thread(function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
         except BaseException as error:
             settle(future, error)
 
-    job = partial(copy_context().run, run)
+    context = copy_context()
+
+    def job() -> None:
+        context.run(run)
+
     try:
         _idle_threads.pop().put(job)
     except IndexError:

@@ -76,7 +76,8 @@ async def _bubblewrap() -> AsyncIterator[Check]:
 
 
 async def _docker() -> AsyncIterator[Check]:
-    from ..sandbox.engine import BASE_IMAGE, PUBLIC_BASE_IMAGE, Engine
+    from ..sandbox.engine import Engine
+    from ..sandbox.images import BASE_IMAGE, PUBLIC_BASE_IMAGE
 
     try:
         engine = Engine()
@@ -112,15 +113,14 @@ async def _try_backend(backend: str) -> str | CpuControl:
     from ..context import new_id
     from ..sandbox.backends import Backends
     from ..sandbox.messages import SandboxSpec
-    from ..sandbox.session import Session
 
+    backends, spec = (
+        Backends(machine.allowed_cores(), image_budget=sys.maxsize),
+        SandboxSpec(backend),
+    )
     try:
-        enclosure = await Backends(machine.allowed_cores()).prepare(new_id(), SandboxSpec(backend))
-        session = Session(enclosure)
-        try:
-            await session.start()
-        finally:
-            await session.close()
+        session = await backends.start(new_id(), spec, await backends.resolve(spec))
+        await session.close()
     except InfrastructureError as error:
         return str(error)
-    return enclosure.cpu
+    return session.enclosure.cpu

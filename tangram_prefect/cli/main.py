@@ -15,6 +15,7 @@ from .demo import demo
 from .doctor import doctor
 from .output import Report, printable
 from .sql import sql
+from .status import clean, status
 from .step import step
 
 USAGE_ERROR, FAILURE, INTERRUPTED = 2, 1, 130
@@ -25,7 +26,7 @@ app = App(
     version=lambda: version("tangram-prefect"),
     default_parameter=Parameter(negative=()),
 )
-for subcommand in (demo, step, sql, doctor):
+for subcommand in (demo, step, sql, status, clean, doctor):
     app.command(subcommand)
 
 

@@ -2,7 +2,11 @@
 
 import logging
 import os
-from collections.abc import Callable, Coroutine
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ..errors import ConfigError, InfrastructureError
@@ -32,9 +36,14 @@ async def run_as_flow(
     from ..orchestration.artifacts import publish_summary
     from ..orchestration.runner import TangramTaskRunner
 
+    on_terminate = signal.getsignal(signal.SIGTERM)
+
     @flow(name=name, task_runner=TangramTaskRunner())
     async def run() -> None:
-        await work()
+        # Prefect's own handler would raise wherever we happen to be, and print a traceback.
+        signal.signal(signal.SIGTERM, on_terminate)
+        with _temporary_server_dies_with_us():
+            await work()
         try:
             publish_summary(summary)
         except Exception as error:
@@ -43,6 +52,21 @@ async def run_as_flow(
     logging.getLogger("prefect.flow_runs").addFilter(_is_news)
     await _check_server()
     await run()
+
+
+@contextmanager
+def _temporary_server_dies_with_us() -> Iterator[None]:
+    """Prefect stops its temporary server at exit, which `kill -9` skips."""
+    module = sys.modules.get("prefect.server.api.server")
+    if not (server := module and module.SubprocessASGIServer().server_process):
+        yield
+        return
+    watch = ["/bin/sh", "-c", f"read -r _ || kill {server.pid}"]
+    watcher = subprocess.Popen(watch, stdin=subprocess.PIPE, start_new_session=True)
+    try:
+        yield
+    finally:
+        watcher.communicate(b"\n")
 
 
 async def _check_server() -> None:

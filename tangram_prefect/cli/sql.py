@@ -31,7 +31,7 @@ def sql(query: str, /, *, json: JsonFlag = False) -> Report:
             cursor = connection.execute(query)
             columns = [(column[0], str(column[1])) for column in cursor.description or ()]
             rows = cursor.fetchall() if json else cursor.fetchmany(MAX_ROWS_SHOWN + 1)
-    except duckdb.Error as error:
+    except (duckdb.Error, OverflowError) as error:
         problem = " ".join(str(error).partition("\n\n")[0].splitlines()[:2])
         views = f" The views are {', '.join(TABLES)}." if "Table with name" in problem else ""
         raise ConfigError(problem + views) from None
@@ -58,7 +58,7 @@ def _distinct(names: list[str]) -> list[str]:
 
 def _plain(value: Any, kind: str = "") -> Any:
     if kind == "JSON" and value is not None:
-        return json_module.loads(value)
+        return json_module.loads(value, parse_constant=lambda _: None)
     if isinstance(value, float | Decimal):
         return float(value) if isfinite(value) else None
     if isinstance(value, list | tuple):

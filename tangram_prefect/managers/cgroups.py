@@ -66,6 +66,14 @@ class Cgroup:
         events = "memory.oom_control" if self.version == 1 else "memory.events"
         return self._counter("memory", events, "oom_kill")
 
+    def has_reached_memory_limit(self) -> bool | None:
+        """A kill in a group that never has was for the sake of some limit above it."""
+        if self.version == 2:
+            return None if (n := self._counter("memory", "memory.events", "oom")) is None else n > 0
+        names = ("max_usage_in_bytes", "limit_in_bytes")
+        peak, limit = (self._read("memory", f"memory.{name}") for name in names)
+        return int(peak) >= int(limit) * 0.98 if peak and limit else None
+
     def entry_files(self) -> list[str]:
         """The files to which a single-threaded process writes 0 in order to join."""
         # Moving one thread spares v1 a global lock that costs milliseconds.

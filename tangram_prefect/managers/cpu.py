@@ -28,8 +28,6 @@ def thread_counts(cpus: int) -> dict[str, str]:
 class CpuControl(Protocol):
     """One way of confining a whole sandbox to some cores."""
 
-    # A costly control leaves a sandbox where it is once nothing runs in it.
-    costly: bool
     # Whether the sandbox's own processes are unable to undo it.
     exclusive: bool
     method: str
@@ -40,7 +38,6 @@ class CpuControl(Protocol):
 class CgroupControl:
     """Writes the sandbox's cgroup directly, which takes microseconds."""
 
-    costly = False
     exclusive = True
     method = "by writing its cgroup directly"
 

@@ -27,6 +27,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 T = TypeVar("T")
 
+_HOOKS = ("on_running", "on_completion", "on_failure", "on_commit", "on_rollback")
 _TASK_OPTIONS = frozenset(inspect.signature(Task.__init__).parameters) - {"self", "fn"}
 
 
@@ -68,11 +69,12 @@ class Action(ScheduledTask[P, R]):
         spec = ActionSpec(self.name, needs, verifier, preemptible, timeout)
         in_worker = bool(needs.cpu) and not self.isasync and not in_process
         self.body, self.tracked = Body(self.fn, spec, self.isasync, in_worker), track
+        for hook in () if track else _HOOKS:
+            setattr(self, hook, partial(_refuse_hook, self.name, hook))
 
     def with_options(self, **options: Any) -> "Action[P, R]":
         """A copy with some of the options of `@action` or `@task` changed."""
-        hooks = ("on_running", "on_completion", "on_failure", "on_commit", "on_rollback")
-        current = {name: list(getattr(self, f"{name}_hooks")) for name in hooks}
+        current = {name: list(getattr(self, f"{name}_hooks")) for name in _HOOKS}
         return Action(self.fn, **{**self._options, **current, **options})
 
     if TYPE_CHECKING:
@@ -144,6 +146,10 @@ class Action(ScheduledTask[P, R]):
             return args, kwargs
         args, bound = self.split(get_call_parameters(self.fn, args, kwargs))
         return args, dict(bound)
+
+
+def _refuse_hook(name: str, hook: str, _: object) -> None:
+    raise ConfigError(f"action {name!r}: {hook} needs a task run, which track=False leaves out")
 
 
 def _our_runner() -> TangramTaskRunner | None:

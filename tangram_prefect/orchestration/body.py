@@ -46,7 +46,7 @@ class Body:
     def run_blocking(self, args: Args, kwargs: Kwargs) -> Any:
         if not self.in_worker:
             return run_blocking(self.spec, partial(self.function, *args, **kwargs))
-        check_may_block(self.spec)
+        check_may_block(self.spec.name, self.spec.needs.resources)
         result = block_on(send_call(self.spec, self._pack(args, kwargs), _LogForwarder()))
         return unpack_result(self.spec, result)
 

@@ -5,13 +5,15 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Coroutine
+from contextlib import closing
 from contextvars import Context, copy_context
 from typing import Any
 
 from prefect import Task
 from prefect.context import AsyncClientContext
+from prefect.states import State
 
-from ..context import active_grant, open_sandboxes
+from ..context import active_grant, current_origin, open_sandboxes
 from ..loops import LoopThread
 from ..pool.declared import ActionSpec
 from .body import Args, Body, Kwargs
@@ -30,8 +32,9 @@ PAUSE_SECONDS = 0.002
 
 
 class EngineLoop:
-    def __init__(self) -> None:
+    def __init__(self, max_workers: int | None) -> None:
         self._thread = LoopThread("tangram-engine")
+        self._workers = asyncio.Semaphore(max_workers) if max_workers else None
         self._unfinished: set[ActionFuture[Any]] = set()
         self._arrivals: list[tuple[ActionFuture[Any], Coroutine[Any, Any, Any], Context]] = []
         self._changed = threading.Condition()
@@ -84,6 +87,14 @@ class EngineLoop:
                 run.close()
                 self._forget(future)
             else:
+                # Nothing else limits an action that has no vector. A child must not wait for
+                # its parent's place.
+                if (
+                    self._workers
+                    and not future._spec.needs.resources
+                    and not context.get(active_grant)
+                ):
+                    run = _within(self._workers, run)
                 future._task = self._thread.loop.create_task(run, context=context)
                 future._task.add_done_callback(_Ending(self, future), context=context)
 
@@ -103,7 +114,8 @@ class EngineLoop:
         wait_for: Any,
     ) -> None:
         try:
-            future._resolve(await run_light(task, body, args, kwargs, wait_for))
+            value = await run_light(task, body, args, kwargs, wait_for)
+            future._resolve(value, state=value if isinstance(value, State) else None)
         except BaseException as error:
             future._resolve(state=failure_state(error))
 
@@ -154,6 +166,12 @@ class EngineLoop:
             await self._client.client.__aexit__(None, None, None)
 
 
+async def _within(limit: asyncio.Semaphore, run: Coroutine[Any, Any, Any]) -> None:
+    with closing(run):
+        async with limit:
+            await run
+
+
 def _cancel_each(futures: list[ActionFuture[Any]]) -> None:
     for future in futures:
         future._cancel_task()
@@ -192,7 +210,8 @@ class _Passage:
 
     async def open(self) -> None:
         # A caller that holds something must reach the scheduler, which can see a deadlock.
-        if active_grant.get() is None and not open_sandboxes.get():
+        in_trajectory = current_origin().trajectory is not None
+        if active_grant.get() is None and not open_sandboxes.get() and not in_trajectory:
             await self._turnstile.places.acquire()
             self._has_place = True
 

@@ -133,7 +133,7 @@ class ActionFuture(PrefectTaskRunFuture[R], Generic[R]):
                     f"waiting for {self._spec.name!r} here would block the event loop that has to "
                     "run it. In an async action, `await` a future instead"
                 )
-            check_may_block(self._spec)
+            check_may_block(self._spec.name, self._spec.needs.resources)
         self.add_done_callback(fn)
 
     def _remove_prefect_done_callback(self, fn: "Callback") -> None:
@@ -181,6 +181,22 @@ class TaskFuture(PrefectConcurrentFuture[R], Generic[R]):
 
     def cancel(self) -> bool:
         return self.wrapped_future.cancel()
+
+    def wait(self, timeout: float | None = None) -> None:
+        self._check_may_block()
+        super().wait(timeout)
+
+    def result(self, timeout: float | None = None, raise_on_failure: bool = True) -> R:
+        self._check_may_block()
+        return super().result(timeout, raise_on_failure)
+
+    def _add_prefect_done_callback(self, fn: "Callback") -> None:
+        self._check_may_block()
+        super()._add_prefect_done_callback(fn)
+
+    def _check_may_block(self) -> None:
+        if not self.done():
+            check_may_block("a task", None)
 
     def __await__(self) -> Generator[Any, None, R]:
         return self._result_when_done().__await__()

@@ -30,7 +30,7 @@ class TangramTaskRunner(TaskRunner[Any]):
     Args:
         pool: A `Pool` or the path of a YAML file. By default the enclosing flow's or `with`
             block's pool, else the file named by TANGRAM_POOL, else this machine.
-        max_workers: The threads for plain tasks, as in `ThreadPoolTaskRunner`.
+        max_workers: How many plain tasks run at once, and as many actions that have no vector.
     """
 
     def __init__(self, pool: PoolLike = None, max_workers: int | None = None) -> None:
@@ -109,7 +109,7 @@ class TangramTaskRunner(TaskRunner[Any]):
         self._check_started()
         if self._engine is None:
             with self._lock:
-                self._engine = self._engine or EngineLoop()
+                self._engine = self._engine or EngineLoop(self._max_workers)
                 self._flow = FlowRunContext.get()
         return self._engine
 

@@ -41,13 +41,15 @@ class ApiConfig(BaseModel):
 class PoolConfig(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    version: Literal[1] = 1
+    version: Annotated[Literal[1], BeforeValidator(lambda given: 1 if given == "1" else given)] = 1
     cpus: Annotated[Count, Field(le=65536)] | None = None
     cpuset: Annotated[tuple[int, ...], BeforeValidator(parse_cores)] | None = None
     memory: Annotated[int, BeforeValidator(parse_size), Field(gt=0)] | None = None
     gpus: tuple[Annotated[int, Field(ge=0)], ...] = ()
     apis: dict[str, ApiConfig] = {}
     scheduler: Annotated[str, AfterValidator(check_scheduler_name)] = DEFAULT_SCHEDULER
+    max_starts: Count | None = None
+    image_budget: Annotated[int, BeforeValidator(parse_size)] = 50 * 2**30
 
     @field_validator("gpus", mode="before")
     @classmethod

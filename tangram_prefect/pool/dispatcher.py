@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 
 from ..errors import InfrastructureError, RefusedError
+from ..loops import settle
 from ..notices import logger
 from ..scheduling.events import (
     Began,
@@ -53,7 +54,8 @@ class Dispatcher:
         self._lock = threading.RLock()
         self._events: deque[Event] = deque()
         self._draining = False
-        self._closed = False
+        self.closed = False
+        self.on_memory_wait: Callable[[], None] = lambda: None
         self._patience = LONG_WAIT_SECONDS
         loop.call_soon_threadsafe(self._report_long_wait)
 
@@ -61,12 +63,40 @@ class Dispatcher:
         self, request: Request, on_decision: Callable[[Ticket, Exception | None], None]
     ) -> Ticket:
         with self._lock:
-            if self._closed:
+            if self.closed:
                 raise InfrastructureError(CLOSED)
             ticket = Ticket(request, on_decision, time.monotonic() - request.age)
             self.tickets[request.id] = ticket
             self._feed(Submitted(request))
+            if request.needs.memory and not (ticket.grant or request.spare):
+                self._loop.call_soon_threadsafe(self.on_memory_wait)
         return ticket
+
+    def queue(self, request: Request) -> tuple[Ticket, asyncio.Future[None]]:
+        """Submit, with a future of the calling loop for the decision."""
+        decided: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+        def on_decision(_: Ticket, error: Exception | None) -> None:
+            if not settle(decided, error):
+                self.finish(request.id, Outcome("cancelled"))
+
+        return self.submit(request, on_decision), decided
+
+    def memory_is_short(self) -> bool:
+        with self._lock:
+            return self._scheduler.memory_is_short()
+
+    def survey(self) -> list[tuple[Ticket, str | None]]:
+        """Every ticket, oldest first, with what it waits for, if anything."""
+        with self._lock:
+            return [(ticket, self._cause(ticket)) for ticket in list(self.tickets.values())]
+
+    def _cause(self, ticket: Ticket) -> str | None:
+        if ticket.grant is None:
+            return self._scheduler.waits_for(ticket.request.id) or "its turn"
+        if ticket.request.is_sandbox and not ticket.began_at:
+            return ticket.preparing
+        return None
 
     def began(self, request_id: str) -> None:
         if ticket := self.tickets.get(request_id):
@@ -97,7 +127,7 @@ class Dispatcher:
     def close(self) -> None:
         """Accept nothing more, and fail whatever waits."""
         with self._lock:
-            self._closed = True
+            self.closed = True
             for ticket in list(self.tickets.values()):
                 ticket.decide(InfrastructureError(CLOSED))
 
@@ -112,7 +142,7 @@ class Dispatcher:
             while self._events:
                 now = time.monotonic()
                 for decision in self._scheduler.handle(self._events.popleft(), now):
-                    if not self._closed:
+                    if not self.closed:
                         self._carry_out(decision, now)
         finally:
             self._draining = False
@@ -153,12 +183,10 @@ class Dispatcher:
 
     def _report_long_wait(self) -> None:
         self._loop.call_later(LONG_WAIT_SECONDS / 4, self._report_long_wait)
-        with self._lock:
-            waiting = [ticket for ticket in list(self.tickets.values()) if ticket.on_decision]
-            if not waiting or time.monotonic() - waiting[0].submitted_at < self._patience:
-                return
-            oldest = waiting[0].request
-            cause = self._scheduler.waits_for(oldest.id) or "its turn"
+        waiting = [(ticket, cause) for ticket, cause in self.survey() if cause]
+        if not waiting or time.monotonic() - waiting[0][0].submitted_at < self._patience:
+            return
+        oldest, cause = waiting[0][0].request, waiting[0][1]
         logger.warning(
             "%r has waited over %d s for %s; %d requests wait in all.",
             *(oldest.name, self._patience, cause, len(waiting)),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ..managers.worker_wire import Call, CallResult, LogLine
-from ..sandbox.messages import Command, ExecResult, SandboxSpec
+from ..sandbox.messages import Command, ExecResult, SandboxInfo, SandboxSpec
 from ..scheduling.events import Origin, Request
 from ..scheduling.quotas import ApiLimit
 from ..scheduling.resources import Grant
@@ -20,14 +20,6 @@ class Outcome:
     exec_seconds: float | None = None
     cpu_seconds: float | None = None
     exit_code: int | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class SandboxInfo:
-    id: str
-    node: str
-    backend: str
-    workdir: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,13 +67,24 @@ class Door(Protocol):
 
     async def exec(self, request: Request, command: Command) -> ExecResult: ...
 
-    async def write(self, sandbox: str, path: str, data: bytes) -> None: ...
-
-    async def read(self, sandbox: str, path: str) -> bytes: ...
+    async def file_request(self, sandbox: str, operation: str, path: str, *rest: object) -> bytes:
+        """One bounded step of a transfer; `sandbox/files.py` strings them together."""
 
     async def kill_processes(self, sandbox: str) -> None: ...
 
+    async def set_paused(self, sandbox: str, paused: bool) -> None: ...
+
     async def close_sandbox(self, sandbox: str) -> None: ...
+
+    async def list_sandboxes(self) -> list[SandboxInfo]: ...
+
+    async def snapshot(self, sandbox: str) -> str: ...
+
+    async def delete_snapshot(self, snapshot: str) -> None: ...
+
+    async def keep_warm(self, request: Request, spec: SandboxSpec, count: int) -> int: ...
+
+    async def prefetch(self, spec: SandboxSpec) -> None: ...
 
     def declare_api(self, name: str, limit: ApiLimit) -> None:
         """Give an API this limit, unless the pool has one for it."""

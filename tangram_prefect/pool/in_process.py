@@ -1,7 +1,6 @@
 """Runs an action's body in this process, under a grant that lasts exactly as long as the body."""
 
 import asyncio
-import ctypes
 import os
 import threading
 import time
@@ -12,6 +11,7 @@ from typing import Generic, TypeVar
 
 from ..context import active_grant
 from ..errors import RefusedError, blame_agent
+from ..interrupts import Interruptible
 from ..loops import block_on, in_thread
 from ..scheduling.counting import count_down
 from ..scheduling.events import Request
@@ -34,13 +34,16 @@ class _LoopUse(threading.local):
 _loop_use = _LoopUse()
 
 
-def check_may_block(spec: ActionSpec) -> None:
-    """Refuse to block an event loop on resources that its own actions would never give back."""
+def check_may_block(name: str, wanted: frozenset[str] | None) -> None:
+    """Refuse to block an event loop whose own actions hold what the wait depends on.
+
+    None means that it may depend on anything.
+    """
     for resources in _loop_use.counts:
-        if shared := resources & spec.needs.resources:
+        if wanted is None or resources & wanted:
             raise RefusedError(
-                f"waiting for {spec.name!r} here would block an event loop whose own actions use "
-                f"{min(shared)}, and so could deadlock. Use `await {spec.name}.submit(...)`"
+                f"waiting for {name} here would block an event loop that has actions to finish, "
+                "and so could deadlock. `await` it, or its future, instead"
             )
 
 
@@ -114,7 +117,7 @@ async def run_on_thread(
 
 
 def run_blocking(spec: ActionSpec, body: Callable[[], T]) -> T:
-    check_may_block(spec)
+    check_may_block(spec.name, spec.needs.resources)
     if spec.timeout is not None:
         return block_on(run_on_thread(spec, body))
     door, request = current_door(), new_request(spec, in_process=True)
@@ -133,17 +136,12 @@ async def _acquire(door: Door, request: Request) -> Grant:
         raise
 
 
-class _Abandoned(BaseException):
-    """Raised in a body's thread once nobody waits for it."""
-
-
 class _SyncBody(Generic[T]):
     """A thread cannot be killed, so the grant goes back only when the body really ends."""
 
     def __init__(self, door: Door, grant: Grant, body: Callable[[], T]) -> None:
         self._door, self._grant, self._body = door, grant, body
-        self._lock = threading.Lock()
-        self._thread: int | None = None
+        self._call = Interruptible(self._begin)
         self._abandoned_as: str | None = None
 
     def run(self) -> T:
@@ -151,7 +149,7 @@ class _SyncBody(Generic[T]):
         token, before = active_grant.set(self._grant), _pin_thread(self._grant.cores)
         used = time.thread_time()
         try:
-            return self._run_interruptibly()
+            return self._call.run()
         except BaseException as error:
             outcome = outcome_of(error)
             raise
@@ -163,30 +161,12 @@ class _SyncBody(Generic[T]):
             active_grant.reset(token)
 
     def abandon(self, status: str) -> None:
-        """Interrupt the body at its next Python instruction. A blocking call ends first."""
-        with self._lock:
-            self._abandoned_as = status
-            if self._thread is not None:
-                _raise_in_thread(self._thread, ctypes.py_object(_Abandoned))
+        self._abandoned_as = status
+        self._call.interrupt()
 
-    def _run_interruptibly(self) -> T:
-        try:
-            with self._lock:
-                if self._abandoned_as:
-                    raise _Abandoned
-                self._thread = threading.get_ident()
-            self._door.began(self._grant.action_id)
-            return self._body()
-        finally:
-            with self._lock:
-                if self._abandoned_as and self._thread:
-                    # Not yet delivered, it would strike whatever this thread does next.
-                    _raise_in_thread(self._thread, None)
-                self._thread = None
-
-
-def _raise_in_thread(thread: int, exception: object) -> None:
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), exception)
+    def _begin(self) -> T:
+        self._door.began(self._grant.action_id)
+        return self._body()
 
 
 def _pin_thread(cores: tuple[int, ...]) -> tuple[int, ...]:

@@ -5,22 +5,22 @@ from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any, TypeVar
 
-from ..errors import InfrastructureError
-from ..loops import LoopThread, settle, to_the_end
+from ..loops import LoopThread
 from ..managers.worker_wire import Call, CallResult, LogLine
-from ..notices import logger
-from ..sandbox.messages import Command, ExecResult, SandboxSpec
-from ..sandbox.session import Session
+from ..sandbox.messages import Command, ExecResult, SandboxInfo, SandboxSpec
 from ..scheduling.events import ApiDeclared, Origin, Request, TrajectoryEnded
 from ..scheduling.quotas import ApiLimit
 from ..scheduling.resources import Grant
 from ..scheduling.scheduler import Scheduler
 from .dispatcher import Dispatcher
-from .door import Outcome, SandboxInfo, Usage, Verdict
+from .door import Outcome, Usage, Verdict
 from .errand import Errand
+from .keeper import Keeper
 from .node import Node
 from .outcomes import outcome_of
 from .recorder import Recorder
+from .spares import Spares
+from .status import StatusSocket, describe_pool
 from .ticket import Ticket
 
 T = TypeVar("T")
@@ -36,15 +36,14 @@ class LocalPool:
         self._dispatcher = Dispatcher(scheduler, self._nodes, recorder, self._thread.loop)
         self.began = self._dispatcher.began
         self.release = self._dispatcher.finish
+        self._keeper = Keeper(self._nodes, self._dispatcher, recorder)
+        self._spares = Spares(self._keeper, self._dispatcher, self._thread.spawn)
+        self._dispatcher.on_memory_wait = self._spares.make_room
+        self._status = StatusSocket(self._describe)
+        self._thread.block_on(self._status.open())
 
     async def acquire(self, request: Request) -> Grant:
-        decided: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-
-        def on_decision(_: Ticket, error: Exception | None) -> None:
-            if not settle(decided, error):
-                self.release(request.id, Outcome("cancelled"))
-
-        ticket = self._dispatcher.submit(request, on_decision)
+        ticket, decided = self._dispatcher.queue(request)
         await decided
         assert ticket.grant is not None
         return ticket.grant
@@ -58,20 +57,51 @@ class LocalPool:
         return self._schedule(request, Node.exec, command)
 
     async def open_sandbox(self, request: Request, spec: SandboxSpec) -> SandboxInfo:
-        return await self._hand_over(lambda: self._open_sandbox(request, spec))
+        async def work() -> SandboxInfo:
+            await self._keeper.open(request, spec, self._spares.take(request, spec))
+            return self._keeper.describe(request.id)
 
-    async def write(self, sandbox: str, path: str, data: bytes) -> None:
-        await self._hand_over(lambda: self._session(sandbox).write(path, data))
+        return await self._hand_over(work)
 
-    async def read(self, sandbox: str, path: str) -> bytes:
-        return await self._hand_over(lambda: self._session(sandbox).read(path))
+    async def file_request(self, sandbox: str, operation: str, path: str, *rest: object) -> bytes:
+        session = partial(self._keeper.session, sandbox)
+        return await self._hand_over(lambda: session().file_request(operation, path, *rest))
 
     async def kill_processes(self, sandbox: str) -> None:
-        await self._hand_over(lambda: self._session(sandbox).kill_processes())
+        await self._hand_over(lambda: self._keeper.session(sandbox).kill_processes())
+
+    async def set_paused(self, sandbox: str, paused: bool) -> None:
+        await self._hand_over(lambda: self._keeper.session(sandbox).set_paused(paused))
 
     async def close_sandbox(self, sandbox: str) -> None:
+        async def work() -> None:
+            await self._keeper.close(sandbox)
+            self._spares.refill()
+
         if sandbox in self._dispatcher.tickets:
-            await self._hand_over(lambda: to_the_end(self._close_sandbox(sandbox)))
+            await self._hand_over(work)
+
+    async def list_sandboxes(self) -> list[SandboxInfo]:
+        async def work() -> list[SandboxInfo]:
+            return self._keeper.describe_all()
+
+        return await self._hand_over(work)
+
+    async def snapshot(self, sandbox: str) -> str:
+        return await self._hand_over(partial(self._keeper.snapshot, sandbox))
+
+    async def delete_snapshot(self, snapshot: str) -> None:
+        await self._hand_over(partial(self._keeper.delete_snapshot, snapshot))
+
+    async def keep_warm(self, request: Request, spec: SandboxSpec, count: int) -> int:
+        return await self._hand_over(partial(self._spares.keep, request, spec, count))
+
+    async def prefetch(self, spec: SandboxSpec) -> None:
+        async def work() -> None:
+            for node in self._nodes.values():
+                await (await node.backends.resolve(spec)).release()
+
+        await self._hand_over(work)
 
     def declare_api(self, name: str, limit: ApiLimit) -> None:
         self._dispatcher.tell(ApiDeclared(name, limit))
@@ -92,10 +122,18 @@ class LocalPool:
             self.release(action_id, Outcome("cancelled"))
 
     async def _shut_down(self) -> None:
-        tickets = list(self._dispatcher.tickets.values())
-        sandboxes = [ticket.request.id for ticket in tickets if ticket.request.is_sandbox]
-        await asyncio.gather(*map(self._close_sandbox, sandboxes))
+        self._status.close()
+        await self._keeper.close_all()
         await asyncio.gather(*(node.close() for node in self._nodes.values()))
+
+    def _describe(self) -> dict[str, Any]:
+        specs = [node.spec for node in self._nodes.values()]
+        return {
+            "scheduler": self._recorder.scheduler,
+            "cpus": sum(len(spec.cores) for spec in specs),
+            "memory_bytes": sum(spec.memory for spec in specs),
+            **describe_pool(self._dispatcher, self._keeper),
+        }
 
     async def _hand_over(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         errand: Errand[T] = Errand(self._thread)
@@ -145,34 +183,3 @@ class LocalPool:
             errand.fail(refusal)
         else:
             errand.start(carry_out)
-
-    async def _open_sandbox(self, request: Request, spec: SandboxSpec) -> SandboxInfo:
-        try:
-            grant = await self.acquire(request)
-            box = (await self._nodes[grant.node].open_sandbox(request.id, spec)).enclosure
-        except BaseException as error:
-            await to_the_end(self._close_sandbox(request.id, outcome_of(error)))
-            raise
-        self.began(request.id)
-        return SandboxInfo(request.id, grant.node, box.backend, box.workdir)
-
-    async def _close_sandbox(self, sandbox: str, outcome: Outcome | None = None) -> None:
-        node = self._node_of(sandbox)
-        session = node.sessions.pop(sandbox, None) if node else None
-        if session:
-            try:
-                await session.close()
-            except InfrastructureError as error:
-                logger.warning("A sandbox is left for a later run to clear: %s", error)
-        # Its memory goes back only now that its processes are gone.
-        ticket, now = self._dispatcher.withdraw(sandbox)
-        if ticket:
-            death = session and session.death
-            outcome = outcome or (Outcome(*death) if death else Outcome("closed"))
-            self._recorder.sandbox(ticket, outcome, session, now)
-
-    def _node_of(self, sandbox: str) -> Node | None:
-        return next((node for node in self._nodes.values() if sandbox in node.sessions), None)
-
-    def _session(self, sandbox: str) -> Session:
-        return (self._node_of(sandbox) or next(iter(self._nodes.values()))).session(sandbox)

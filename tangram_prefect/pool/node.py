@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 from collections.abc import Callable
 
 from ..errors import ConfigError, InfrastructureError
@@ -13,6 +14,7 @@ from ..notices import tell_once
 from ..sandbox.backends import Backends
 from ..sandbox.messages import Command, ExecResult, SandboxSpec
 from ..sandbox.session import Execution, Session
+from ..sandbox.source import Source
 from ..scheduling.resources import NodeSpec
 from ..units import format_cores
 from .config import PoolConfig
@@ -37,15 +39,15 @@ def describe_machine(config: PoolConfig) -> tuple[NodeSpec, tuple[int, ...]]:
 
 
 class Node:
-    def __init__(self, spec: NodeSpec, cores: tuple[int, ...]) -> None:
+    def __init__(self, spec: NodeSpec, cores: tuple[int, ...], config: PoolConfig) -> None:
         self.spec = spec
         self.sessions: dict[str, Session] = {}
         self._cores = cores
         self._oversubscribed = len(spec.cores) > len(cores)
         self._workers = Workers()
-        self._backends = Backends(cores)
+        self.backends = Backends(cores, config.image_budget)
         # Starting hundreds at once is the commonest way to bring an engine down.
-        self._starts = asyncio.Semaphore(min(32, 2 * len(cores) + 2))
+        self._starts = asyncio.Semaphore(config.max_starts or min(32, 2 * len(cores) + 2))
         self._regrants: set[asyncio.Future[None]] = set()
         if self._oversubscribed:
             tell_once(
@@ -104,12 +106,13 @@ class Node:
             result.status, None, seconds, execution.cpu_seconds, result.exit_code
         )
 
-    async def open_sandbox(self, sandbox_id: str, spec: SandboxSpec) -> Session:
-        session = Session(await self._backends.prepare(sandbox_id, spec))
+    async def start_sandbox(self, ticket: Ticket, spec: SandboxSpec, source: Source) -> Session:
+        ticket.preparing = "start"
+        if self._starts.locked():
+            ticket.waited_for = ticket.waited_for or "start"
         async with self._starts:
-            self.sessions[sandbox_id] = session
-            await session.start()
-        return session
+            ticket.preparing, ticket.boot_at = "boot", time.monotonic()
+            return await self.backends.start(ticket.request.id, spec, source)
 
     def session(self, sandbox_id: str | None) -> Session:
         if sandbox_id not in self.sessions:
@@ -118,4 +121,4 @@ class Node:
 
     async def close(self) -> None:
         await self._workers.close()
-        self._backends.close()
+        await self.backends.close()

@@ -22,7 +22,8 @@ from .node import Node, describe_machine
 from .recorder import Recorder
 
 _entered: ContextVar[tuple["Pool", ...]] = ContextVar("tangram_pools", default=())
-_open_pools: list["Pool"] = []
+# Each with the thread that entered it.
+_open_pools: list[tuple["Pool", int]] = []
 _running_pools: set["Pool"] = set()
 _pools_by_file: dict[Path, "Pool"] = {}
 _lookup_lock = threading.RLock()
@@ -41,6 +42,8 @@ class Pool:
         gpus: A count, or a list of device numbers. None are used unless named here.
         apis: Limits by name, such as `{"search": {"concurrency": 4, "rate": "10/s"}}`.
         scheduler: "paper", or one of the baselines "fixed-N", "share-N" and "reserve-N".
+        max_starts: How many sandboxes may be starting at once.
+        image_budget: The disk space for images that we pull or unpack. By default, 50GiB.
     """
 
     def __init__(
@@ -52,10 +55,19 @@ class Pool:
         gpus: int | Iterable[int] | None = None,
         apis: Mapping[str, Mapping[str, object]] | None = None,
         scheduler: str | None = None,
+        max_starts: int | None = None,
+        image_budget: str | int | None = None,
     ) -> None:
         self._configure(
             PoolConfig.from_arguments(
-                cpus=cpus, cpuset=cpuset, memory=memory, gpus=gpus, apis=apis, scheduler=scheduler
+                cpus=cpus,
+                cpuset=cpuset,
+                memory=memory,
+                gpus=gpus,
+                apis=apis,
+                scheduler=scheduler,
+                max_starts=max_starts,
+                image_budget=image_budget,
             )
         )
 
@@ -79,7 +91,7 @@ class Pool:
     def __enter__(self) -> Self:
         with self._lock:
             self._users += 1
-            _open_pools.append(self)
+            _open_pools.append((self, threading.get_ident()))
         _entered.set((*_entered.get(), self))
         return self
 
@@ -87,9 +99,9 @@ class Pool:
         _entered.set(_entered.get()[:-1])
         with self._lock:
             self._users -= 1
-            _open_pools.reverse()
-            _open_pools.remove(self)
-            _open_pools.reverse()
+            mine = [entry for entry in _open_pools if entry[0] is self]
+            here = self, threading.get_ident()
+            _open_pools.remove(here if here in mine else mine[-1])
             if not self._users and not self._used_outside_blocks:
                 self._stop()
 
@@ -130,7 +142,7 @@ class Pool:
         with self._lock:
             if self._local is None:
                 recorder = Recorder(process_writer(), self._config.scheduler)
-                nodes = [Node(self._spec, self._cores)]
+                nodes = [Node(self._spec, self._cores, self._config)]
                 self._local = LocalPool(nodes, self._new_scheduler(), recorder)
                 _running_pools.add(self)
             return self._local
@@ -159,7 +171,7 @@ def resolve_pool(source: PoolLike) -> Pool:
     if isinstance(source, Pool):
         return source
     if source is None:
-        return _ambient_pool() or _default_pool()
+        return next(reversed(_entered.get()), None) or _default_pool()
     if not isinstance(source, str | os.PathLike) or "://" in os.fspath(source):
         raise ConfigError(f"pool must be a Pool or the path of a YAML file, not {source!r}")
     fresh, key = Pool.from_file(source), Path(source).expanduser().resolve()
@@ -184,8 +196,13 @@ def current_door() -> Door:
 
 
 def _ambient_pool() -> Pool | None:
-    """A thread that the user started has no context, so it gets the pool opened last."""
-    return next(reversed(_entered.get() or _open_pools), None)
+    if entered := _entered.get():
+        return entered[-1]
+    # A thread that the user started inside a block has no context, so it gets the latest pool.
+    if threading.current_thread() is threading.main_thread():
+        return None
+    others = (pool for pool, thread in reversed(_open_pools) if thread != threading.get_ident())
+    return next(others, None)
 
 
 def _default_pool() -> Pool:

@@ -17,7 +17,7 @@ _MAX_ERROR_CHARACTERS = 1000
 class Recorder:
     def __init__(self, writer: TelemetryWriter, scheduler: str) -> None:
         self._writer = writer
-        self._scheduler = scheduler
+        self.scheduler = scheduler
         # One offset for the pool's life, so that a clock adjustment cannot reorder rows.
         self._epoch = time.time() - time.monotonic()
         self._trajectories: dict[str | None, tuple[float, Usage]] = {}
@@ -61,7 +61,7 @@ class Recorder:
             parent_id=request.parent,
             exit_code=outcome.exit_code,
             error=outcome.error and outcome.error[:_MAX_ERROR_CHARACTERS],
-            scheduler=self._scheduler,
+            scheduler=self.scheduler,
         )
         self._writer.write("actions", row)
         if open_trajectory := self._trajectories.get(request.origin.trajectory):
@@ -97,14 +97,15 @@ class Recorder:
         row = _origin_columns(ticket.request.origin)
         row.update(
             sandbox=ticket.request.id,
-            backend=session and session.enclosure.backend,
-            image=session and session.enclosure.image,
+            backend=session and session.enclosure.source.backend,
+            image=session and session.enclosure.source.image,
             status=outcome.status,
             waited_for=ticket.waited_for,
             submitted_at=self._epoch + ticket.submitted_at,
             started_at=granted_at and self._epoch + granted_at,
             ended_at=self._epoch + now,
             queue_s=(granted_at or now) - ticket.submitted_at,
+            boot_s=ticket.boot_at and ready_at and ready_at - ticket.boot_at,
             start_s=granted_at and ready_at and ready_at - granted_at,
             memory_bytes=ticket.grant.memory_bytes if ticket.grant else 0,
             background_cpu_seconds=session and session.background_cpu_seconds,

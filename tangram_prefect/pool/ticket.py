@@ -21,6 +21,9 @@ class Ticket:
     began_at: float | None = None
     # Called on the pool's loop after the grant's cores have changed.
     on_regrant: Callable[[], object] | None = None
+    # For a sandbox that has its memory: "image", then "start" (a free slot), then "boot".
+    preparing: str = "image"
+    boot_at: float | None = None
     cpus_held: int = 0
     _held_since: float = 0.0
     _core_seconds: float = 0.0

@@ -72,7 +72,7 @@ def _named(name: str, model: str | None) -> object:
         )
     try:
         return _import(module, attribute)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise ConfigError(f"agent {name!r}: {type(error).__name__}: {error}") from error
 
 

@@ -1,11 +1,14 @@
 """One trajectory from start to reward: set up, let the agent work, stop it, verify."""
 
-from collections.abc import Mapping
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from contextvars import copy_context
 from typing import Any, Protocol
 
 from ..errors import ConfigError, InfrastructureError, is_agents_doing
 from ..loops import to_the_end
-from ..sandbox.handle import Sandbox
+from ..sandbox.handle import Sandbox, Snapshot
 from .agents import AgentFactory
 from .calling import call_with_box
 from .trajectories import Trajectory
@@ -28,22 +31,69 @@ class Task(Protocol):
 def sandbox_for(task: Task, options: Mapping[str, Any]) -> Sandbox:
     try:
         return Sandbox(**{**getattr(task, "sandbox", {}), **options})
-    except TypeError as error:
-        raise ConfigError(f"sandbox: {error}") from None
+    except (TypeError, ConfigError) as error:
+        raise ConfigError(f"the sandbox of task {task.id!r}: {error}") from None
 
 
-async def attempt(
-    task: Task, agents: AgentFactory, t: Trajectory, options: Mapping[str, Any]
-) -> None:
-    t._source = task
-    async with sandbox_for(task, options) as box:
-        if setup := getattr(task, "setup", None):
-            try:
+class Beginning:
+    """Gives each trajectory of a group a sandbox with its task set up."""
+
+    def __init__(self, task: Task, options: Mapping[str, Any], fork: bool) -> None:
+        self.task, self._options = task, options
+        self._fork = fork and hasattr(task, "setup")
+        self._snapshot: asyncio.Task[Snapshot] | None = None
+        # The shared set-up belongs to the group, and to none of its trajectories.
+        self._context = copy_context()
+
+    @asynccontextmanager
+    async def sandbox(self) -> AsyncIterator[Sandbox]:
+        if self._fork:
+            async with (await self._shared_snapshot()).fork() as box:
+                yield box
+        else:
+            async with sandbox_for(self.task, self._options) as box:
+                await self._set_up(box)
+                yield box
+
+    async def discard(self) -> None:
+        if self._snapshot:
+            self._snapshot.cancel()
+            (made,) = await asyncio.gather(self._snapshot, return_exceptions=True)
+            if isinstance(made, Snapshot):
+                await made.delete()
+
+    async def _shared_snapshot(self) -> Snapshot:
+        if self._snapshot is None or (self._snapshot.done() and self._snapshot.exception()):
+            self._snapshot = asyncio.create_task(
+                self._take_snapshot(), context=self._context.copy()
+            )
+        return await asyncio.shield(self._snapshot)
+
+    async def _take_snapshot(self) -> Snapshot:
+        async with sandbox_for(self.task, self._options) as box:
+            await self._set_up(box)
+            with _not_the_agents_doing():
+                return await box.snapshot()
+
+    async def _set_up(self, box: Sandbox) -> None:
+        if setup := getattr(self.task, "setup", None):
+            with _not_the_agents_doing():
                 await call_with_box(setup, box)
-            except Exception as error:
-                if is_agents_doing(error):
-                    raise InfrastructureError(f"the task's set-up failed: {error}") from error
-                raise
+
+
+@contextmanager
+def _not_the_agents_doing() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_agents_doing(error):
+            raise InfrastructureError(f"the task's set-up failed: {error}") from error
+        raise
+
+
+async def attempt(beginning: Beginning, agents: AgentFactory, t: Trajectory) -> None:
+    t._source = task = beginning.task
+    async with beginning.sandbox() as box:
         await _let_agent_work(agents.create(), task.instruction, box, t)
         if t.cause is None:
             t.reward = await call_with_box(task.verify, box)

@@ -1,6 +1,7 @@
 """A multi-turn agent for any OpenAI-compatible endpoint."""
 
 from collections.abc import Mapping
+from itertools import combinations
 from typing import Any
 
 import httpx
@@ -64,7 +65,7 @@ class ChatAgent:
         self._accepted: dict[str, Any] | None = None
 
     async def check(self) -> None:
-        """Raise unless the endpoint answers and the model is known."""
+        """Raise unless the endpoint answers, and has only one model if none was named."""
         served = await self._endpoint.served_models()
         if self._model is None:
             if len(served) != 1:
@@ -86,36 +87,42 @@ class ChatAgent:
                 try:
                     completion = await self._ask(client, history + news)
                 except RejectedError:
-                    # All that is new since a request that worked is the agent's own doing: it has
-                    # filled its context, say. So it stops here, and is scored.
-                    if turn:
-                        return
-                    raise
+                    if not turn:
+                        raise
+                    # If the server still takes the first request, what it refuses is the agent's
+                    # own doing, such as a full context. Then it stops here, and is scored.
+                    await self._ask(client, history[:2], max_tokens=1)
+                    return
                 trajectory.record_turn(**completion.turn, input=news, output=completion.message)
                 history += [*news, _for_history(completion.message)]
                 if not (news := await _act(completion.message, toolbox)):
                     return
 
-    async def _ask(self, client: httpx.AsyncClient, messages: list[dict[str, Any]]) -> Completion:
-        optional = dict(_OPTIONAL if self._accepted is None else self._accepted)
-        settled = self._accepted is not None
+    async def _ask(
+        self, client: httpx.AsyncClient, messages: list[dict[str, Any]], **overrides: Any
+    ) -> Completion:
+        choices = [self._accepted] if self._accepted is not None else _fewer_and_fewer_options()
         while True:
+            optional = choices.pop(0)
             request = {"model": self._model, "messages": messages, **optional, **self._sampling}
             try:
-                completion = await self._endpoint.complete(client, request)
+                completion = await self._endpoint.complete(client, {**request, **overrides})
                 break
             except RejectedError as error:
-                if settled or not optional:
+                if not choices:
                     raise
-                named = (name for name in optional if name.removesuffix("s") in str(error).lower())
-                del optional[next(named, next(iter(optional)))]
+                named = {name for name in optional if name.removesuffix("s") in str(error).lower()}
+                choices.sort(key=lambda choice: not named.isdisjoint(choice))
         if self._accepted is None:
             self._accepted = optional
-            if dropped := [name for name in _OPTIONAL if name not in optional]:
-                tell_once(
-                    f"The model endpoint does not take {', '.join(dropped)}; going on without."
-                )
+            if dropped := ", ".join(name for name in _OPTIONAL if name not in optional):
+                tell_once(f"The model endpoint does not take {dropped}; going on without.")
         return completion
+
+
+def _fewer_and_fewer_options() -> list[dict[str, Any]]:
+    sizes = range(len(_OPTIONAL), -1, -1)
+    return [dict(kept) for size in sizes for kept in combinations(_OPTIONAL.items(), size)]
 
 
 async def _act(message: dict[str, Any], toolbox: Toolbox) -> list[dict[str, Any]]:

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import random
+import re
 import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ DEFAULT_LIMIT = ApiLimit(concurrency=32)
 _ATTEMPTS = 4
 _BUSY = (408, 409, 429, 500, 502, 503, 504)
 _BAD_REQUEST = (400, 413, 422)
+_TOO_LONG = re.compile(r"context[ _](length|size|window)", re.IGNORECASE)
 _CALL = ActionSpec("llm", make_needs(api=API))
 
 
@@ -92,7 +94,11 @@ class Endpoint:
                 if attempt == _ATTEMPTS:
                     raise
             else:
-                if response.status_code not in _BUSY or attempt == _ATTEMPTS:
+                if (
+                    response.status_code not in _BUSY
+                    or _is_rejection(response)
+                    or attempt == _ATTEMPTS
+                ):
                     break
                 wanted = response.headers.get("Retry-After", "")
                 delay += min(60, int(wanted)) if wanted.isdecimal() else 0
@@ -101,7 +107,7 @@ class Endpoint:
 
     def _parse(self, response: httpx.Response) -> Completion:
         if not response.is_success:
-            kind = RejectedError if response.status_code in _BAD_REQUEST else InfrastructureError
+            kind = RejectedError if _is_rejection(response) else InfrastructureError
             raise kind(self._refusal(response))
         try:
             body = response.json()
@@ -135,6 +141,12 @@ class Endpoint:
 
     def _without_key(self, text: str) -> str:
         return text.replace(self._key, "[key]") if len(self._key) > 7 else text
+
+
+def _is_rejection(response: httpx.Response) -> bool:
+    """Some servers answer a prompt that is too long with a 500."""
+    too_long = response.status_code == 500 and _TOO_LONG.search(response.text[:2000])
+    return response.status_code in _BAD_REQUEST or bool(too_long)
 
 
 @cache

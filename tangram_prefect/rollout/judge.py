@@ -26,9 +26,20 @@ CONTAINERS: dict[str, Any] = {
     "frozenset": frozenset,
     "deque": collections.deque,
 }
+MAPPINGS: dict[str, Any] = {
+    "dict": dict,
+    "Counter": collections.Counter,
+    "OrderedDict": collections.OrderedDict,
+}
+DATE_FIELDS = {
+    "date": ("year", "month", "day"),
+    "datetime": ("year", "month", "day", "hour", "minute", "second", "microsecond"),
+    "timedelta": ("days", "seconds", "microseconds"),
+}
 # Values that their own text rebuilds.
 PRINTABLE = {"Decimal": "decimal", "Fraction": "fractions", "complex": "builtins"}
 PR_SET_DUMPABLE = 4
+CALLBACK = "call back"
 
 
 def encode(value: Any, refer: Callable[[Any], int]) -> Any:
@@ -44,8 +55,13 @@ def encode(value: Any, refer: Callable[[Any], int]) -> Any:
         return ["bytes", value.hex()]
     if isinstance(value, range):
         return ["range", [value.start, value.stop, value.step]]
+    if kind.__module__ == "datetime" and kind.__name__ in DATE_FIELDS:
+        return [kind.__name__, [getattr(value, name) for name in DATE_FIELDS[kind.__name__]]]
+    if kind is type({}.keys()):
+        return ["keys", [encode(key, refer) for key in value]]
     if isinstance(value, dict):
-        return ["dict", [[encode(k, refer), encode(v, refer)] for k, v in value.items()]]
+        name = kind.__name__ if kind in MAPPINGS.values() else "dict"
+        return [name, [[encode(k, refer), encode(v, refer)] for k, v in value.items()]]
     if PRINTABLE.get(kind.__name__) == kind.__module__:
         return [kind.__name__, str(value)]
     for name, container in CONTAINERS.items():
@@ -62,8 +78,12 @@ def decode(data: Any, resolve: Callable[[int], Any]) -> Any:
         return CONTAINERS[kind](decode(item, resolve) for item in body)
     if kind in PRINTABLE:
         return getattr(__import__(PRINTABLE[kind]), kind)(body)
-    if kind == "dict":
-        return {decode(k, resolve): decode(v, resolve) for k, v in body}
+    if kind in MAPPINGS:
+        return MAPPINGS[kind]({decode(k, resolve): decode(v, resolve) for k, v in body})
+    if kind == "keys":
+        return dict.fromkeys(decode(key, resolve) for key in body).keys()
+    if kind in DATE_FIELDS:
+        return getattr(__import__("datetime"), kind)(*body)
     if kind == "reference":
         return resolve(body)
     if kind == "range":
@@ -104,15 +124,25 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 
 def serve(module: Any, link: Link) -> None:
     """The solution's side: carry out operations on its objects until the tests hang up."""
-    objects = {0: module}
+    objects, numbers = {0: module}, {id(module): 0}
 
     def refer(value: Any) -> int:
-        objects[id(value)] = value
-        return id(value)
+        number = numbers.setdefault(id(value), len(numbers) + 1)
+        objects[number] = value
+        return number
+
+    def resolve(number: int) -> Any:
+        def call_back(*args: Any) -> Any:
+            link.send([CALLBACK, [number, encode(args, refer)]])
+            return decode(link.receive(), resolve)
+
+        if number not in objects and number < 0:
+            objects[number], numbers[id(call_back)] = call_back, number
+        return objects[number]
 
     while True:
         operation, encoded = link.receive()
-        arguments = decode(encoded, objects.__getitem__)
+        arguments = decode(encoded, resolve)
         try:
             result = OPERATIONS[operation](*arguments)
             changed = encode(arguments, refer) != encoded
@@ -160,11 +190,16 @@ class Client:
     def __init__(self, link: Link) -> None:
         self.link = link
         self.remotes: dict[int, Remote] = {}
+        # The tests' own functions, which the solution can call and do nothing else with.
+        self.callbacks: dict[int, Any] = {}
 
     def resolve(self, number: int) -> Remote:
         return self.remotes.setdefault(number, Remote(self, number))
 
     def refer(self, value: Any) -> int:
+        if callable(value) and not isinstance(value, Remote):
+            self.callbacks[-id(value)] = value
+            return -id(value)
         if not isinstance(value, Remote):
             raise Unsendable("the tests pass the solution a %s" % type(value).__name__)
         number: int = value._number
@@ -175,6 +210,10 @@ class Client:
         try:
             self.link.send(request)
             error, body = self.link.receive()
+            while error == CALLBACK:
+                answer = self.callbacks[body[0]](*decode(body[1], self.resolve))
+                self.link.send(encode(answer, self.refer))
+                error, body = self.link.receive()
             result, changed = (None, ()) if error else decode(body, self.resolve)
         except Exception:
             # Not an exception, which a test that expects one would take for a pass.
@@ -205,7 +244,7 @@ def host_solution(links: list[Link]) -> NoReturn:
         module = sys.modules["solution"] = type(sys)("solution")
         module.__file__ = os.path.abspath("solution.py")
         with open("solution.py", "rb") as source:
-            exec(compile(source.read(), "solution.py", "exec"), vars(module))
+            exec(compile(source.read(), "solution.py", "exec", dont_inherit=True), vars(module))
         for link in links:
             if link is links[-1] or os.fork() == 0:
                 keep_only(link, links)
@@ -224,7 +263,7 @@ def run_part(source: str, names: list[str], scope: dict[str, Any], link: Link) -
         if "random" in sys.modules:
             sys.modules["random"].seed(0)
         scope.update((name, client.ask("getattr", client.resolve(0), name)) for name in names)
-        exec(compile(source, "tests", "exec"), scope)
+        exec(compile(source, "tests", "exec", dont_inherit=True), scope)
     except BaseException as error:
         leave(repr(error))
     os._exit(0)
@@ -257,8 +296,8 @@ def main(parts: int) -> None:
     job = json.loads(sys.stdin.buffer.read())
     scope: dict[str, Any] = {"__name__": "tests"}
     try:
-        exec(compile(job["preamble"], "preamble", "exec"), scope)
-    except ImportError as error:
+        exec(compile(job["preamble"], "preamble", "exec", dont_inherit=True), scope)
+    except ModuleNotFoundError as error:
         print(job["token"], "broken", error, flush=True)
         os._exit(1)
     width = int(os.environ.get("TANGRAM_CPUS", "1"))

@@ -7,12 +7,12 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mappin
 from dataclasses import dataclass
 from typing import Any
 
-from ..context import current_origin, new_id
+from ..context import current_origin, new_id, origin_with
 from ..errors import ConfigError
 from ..loops import LoopThread, to_the_end
 from ..scheduling.resources import is_count
 from .agents import AgentFactory, agent_factory
-from .attempt import Task, attempt, sandbox_for
+from .attempt import Beginning, Task, attempt, sandbox_for
 from .summary import StepFiles, StepSummary
 from .task_files import load_tasks
 from .trajectories import Trajectory, trajectory
@@ -50,6 +50,7 @@ class Step:
     _groups_needed: int | None
     _accept: Callable[[Group], bool] | None
     _sandbox: Mapping[str, Any]
+    _fork: bool
     _retries: int
     _files: StepFiles | None
     _on_trajectory: Callable[[Trajectory], object] | None
@@ -89,8 +90,8 @@ class Step:
     async def _check_setup(self) -> None:
         """A missing image or a dead endpoint is one error, not one for each trajectory."""
         await self._agents.check(self._tasks)
-        if self._tasks:
-            async with sandbox_for(self._tasks[0], self._sandbox):
+        if sandboxes := [sandbox_for(task, self._sandbox) for task in self._tasks]:
+            async with sandboxes[0]:
                 pass
 
     async def _run_groups(self, ready: asyncio.Queue[Group | None]) -> None:
@@ -125,25 +126,28 @@ class Step:
 
     async def _run_group(self, task: Task) -> Group:
         group_id = new_id()
+        with origin_with(task=str(task.id), group=group_id):
+            beginning = Beginning(task, self._sandbox, self._fork)
         members = [
-            asyncio.ensure_future(self._run_trajectory(task, group_id, sample))
+            asyncio.ensure_future(self._run_trajectory(beginning, group_id, sample))
             for sample in range(self._group_size)
         ]
         try:
             return Group(group_id, str(task.id), await asyncio.gather(*members))
         finally:
-            await _cancel(members)
+            try:
+                await _cancel(members)
+            finally:
+                await to_the_end(beginning.discard())
 
-    async def _run_trajectory(self, task: Task, group_id: str, sample: int) -> Trajectory:
+    async def _run_trajectory(self, beginning: Beginning, group_id: str, sample: int) -> Trajectory:
         retries_left = self._retries
         while True:
-            scope = trajectory(task=task.id, group=group_id, labels={"sample": sample})
+            scope = trajectory(task=beginning.task.id, group=group_id, labels={"sample": sample})
             t, will_retry = scope._trajectory, False
             try:
                 async with scope:
-                    await attempt(task, self._agents, t, self._sandbox)
-            except ConfigError:
-                raise
+                    await attempt(beginning, self._agents, t)
             except Exception:
                 pass  # The trajectory has taken it as its outcome.
             finally:
@@ -177,6 +181,7 @@ def run_step(
     accept: Callable[[Group], bool] | None = None,
     model: str | None = None,
     sandbox: Mapping[str, Any] | None = None,
+    fork: bool = False,
     retries: int = 0,
     out: str | os.PathLike[str] | None = None,
     on_trajectory: Callable[[Trajectory], object] | None = None,
@@ -191,6 +196,8 @@ def run_step(
         accept: Which groups to yield and count, such as `has_signal`.
         model: The model to ask for, when `agent` is an OpenAI-compatible URL.
         sandbox: Arguments for each `Sandbox`, over the task's own.
+        fork: Set each task up once, and give each trajectory a copy of the files. Processes that
+            the set-up started are not copied.
         retries: How often an unscored trajectory is run again, in a new sandbox.
         out: A folder for trajectories.jsonl, written as each ends, and summary.json.
         on_trajectory: Called as each trajectory ends.
@@ -201,11 +208,22 @@ def run_step(
     listed: list[Task] = list(load_tasks(tasks) if isinstance(tasks, str | os.PathLike) else tasks)
     for task in listed:
         if missing := [name for name in ("id", "instruction", "verify") if not hasattr(task, name)]:
-            raise ConfigError(f"a task needs `{missing[0]}`, and {task!r:.80} has none")
+            raise ConfigError(
+                f"a task needs the attribute `{missing[0]}`, and {task!r:.80} has none"
+            )
     agents, files = agent_factory(agent, model), None if out is None else StepFiles(out)
     options = dict(sandbox or {})
     return Step(
-        listed, agents, group_size, groups_needed, accept, options, retries, files, on_trajectory
+        listed,
+        agents,
+        group_size,
+        groups_needed,
+        accept,
+        options,
+        fork,
+        retries,
+        files,
+        on_trajectory,
     )
 
 

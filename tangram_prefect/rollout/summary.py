@@ -112,7 +112,7 @@ class StepFiles:
             raise ConfigError(f"cannot write results in {self._folder}: {error.strerror}") from None
 
     def add(self, trajectory: Trajectory) -> None:
-        line = json.dumps(trajectory.to_dict(), default=_plain) + "\n"
+        line = _as_json(trajectory.to_dict()) + "\n"
         with self._path.open("ab") as file:
             file.write(line.encode())
 
@@ -120,6 +120,25 @@ class StepFiles:
         scratch = self._folder / f".summary-{os.getpid()}"
         scratch.write_text(json.dumps(summary.to_dict(), indent=2) + "\n")
         scratch.replace(self._folder / "summary.json")
+
+
+def _as_json(record: dict[str, Any]) -> str:
+    try:
+        return json.dumps(record, default=_plain)
+    except (TypeError, ValueError, RecursionError):
+        # One odd value, such as a tuple for a key, must not cost the reward or the token ids.
+        turns = [
+            {name: _or_text(value) for name, value in turn.items()} for turn in record["turns"]
+        ]
+        return json.dumps({**record, "turns": turns}, default=_plain)
+
+
+def _or_text(value: Any) -> Any:
+    try:
+        json.dumps(value, default=_plain)
+    except (TypeError, ValueError, RecursionError):
+        return repr(value)
+    return value
 
 
 def _plain(value: Any) -> Any:

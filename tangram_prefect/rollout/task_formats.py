@@ -39,12 +39,12 @@ def _from_humaneval(row: Mapping[str, Any], task_id: str) -> CodingTask:
     if all(map(_does_nothing, check.body)):
         raise FieldError("test", "check(candidate) tests nothing")
     imports = _imports([*module.body, *check.body])
-    for statements in _split(check.body):
+    body_text = _optional_text(row, "canonical_solution")
+    for statements in _split(check.body, _helpers(prompt + (body_text or ""))):
         part = copy.copy(check)
         part.body = statements
         body = [part if statement is check else statement for statement in module.body]
         parts.append(f"{_source(body)}\ncheck({entry_point})")
-    body_text = _optional_text(row, "canonical_solution")
     return CodingTask(
         id=task_id,
         instruction=(
@@ -66,7 +66,7 @@ def _from_mbpp(row: Mapping[str, Any], task_id: str) -> CodingTask:
     solution = _optional_text(row, "code")
     reference = _parse("code", solution or "").body
     # MBPP's tests lean on the reference's imports. They get their own, not the solution's.
-    preamble = [*_imports(reference), *_statements(row, "test_imports")]
+    preamble = [*_imports([*reference, *setup, *cases]), *_statements(row, "test_imports")]
     used = _names([*setup, *cases], ast.Load)
     if solution:
         defined = [s for s in reference if isinstance(s, ast.FunctionDef | ast.ClassDef)]
@@ -78,7 +78,7 @@ def _from_mbpp(row: Mapping[str, Any], task_id: str) -> CodingTask:
         wanted = sorted(names)
     if not names:
         raise FieldError("test_list", "the tests use nothing that a solution would define")
-    parts = [[*setup, *cases]] if setup else _split(cases)
+    parts = [[*setup, *cases]] if setup else _split(cases, reference)
     listing = "\n".join(wanted)
     return CodingTask(
         id=task_id,
@@ -92,15 +92,27 @@ def _from_mbpp(row: Mapping[str, Any], task_id: str) -> CodingTask:
     )
 
 
-def _split(statements: list[ast.stmt]) -> list[list[ast.stmt]]:
+def _split(statements: list[ast.stmt], reference: list[ast.stmt]) -> list[list[ast.stmt]]:
     """Bare assertions share no variables, so they can run apart. Anything else stays whole."""
     cases = [statement for statement in statements if not _does_nothing(statement)]
-    if not all(isinstance(case, ast.Assert) for case in cases) or any(
-        isinstance(node, ast.NamedExpr) for case in cases for node in ast.walk(case)
+    if (
+        _may_keep_state(reference)
+        or not all(isinstance(case, ast.Assert) for case in cases)
+        or any(isinstance(node, ast.NamedExpr) for case in cases for node in ast.walk(case))
     ):
         return [statements]
     count = min(MAX_PARTS, len(cases))
     return [cases[first::count] for first in range(count)]
+
+
+def _may_keep_state(solution: list[ast.stmt]) -> bool:
+    """Whether one call of the task's own solution could depend on an earlier one."""
+    if not all(isinstance(s, ast.FunctionDef | ast.Import | ast.ImportFrom) for s in solution):
+        return True
+    defaults = (d for n in _nodes(solution) if isinstance(n, ast.arguments) for d in n.defaults)
+    return any(isinstance(node, ast.Global) for node in _nodes(solution)) or not all(
+        isinstance(default, ast.Constant) for default in defaults
+    )
 
 
 def _does_nothing(statement: ast.stmt) -> bool:

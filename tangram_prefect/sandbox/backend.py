@@ -7,33 +7,38 @@ from typing import Literal
 from ..managers.cgroups import Cgroup
 from ..managers.cpu import CpuControl
 from .channel import Channel
-from .messages import SandboxSpec
+from .messages import WORKDIR, SandboxSpec
+from .source import Source
 
 # Why an executor has gone. The first two are the agent's doing; the last is a fault.
 Death = Literal["out_of_memory", "wrecked", "killed"]
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+DEFAULT_DISK = 10 * 2**30
 
 
 class Enclosure(ABC):
     """One sandbox, as its backend sees it."""
 
-    backend: str
     can_switch_user = False
+    # Whether it writes to a disk that it shares, where only watching can hold it to its limit.
+    on_shared_disk = False
 
-    # Set by `start`.
     channel: Channel
+    # Set by `start`.
     cpu: CpuControl
-    env: dict[str, str]
-    workdir: str
-    user = ""
 
-    def __init__(self, sandbox_id: str, spec: SandboxSpec, cores: Collection[int]) -> None:
-        self.id = sandbox_id
-        self.spec = spec
-        self.cores = cores
-        self.image = spec.image
+    def __init__(
+        self, sandbox_id: str, spec: SandboxSpec, cores: Collection[int], source: Source
+    ) -> None:
+        self.id, self.spec, self.cores, self.source = sandbox_id, spec, cores, source
         self.cgroup = Cgroup(2, {})
+        self.env = {"PATH": SYSTEM_PATH, **source.env}
+        self.workdir: str = spec.workdir or source.config.get("WorkingDir") or WORKDIR
+        self.user = ""
+        self.disk_limit = spec.disk or DEFAULT_DISK
+        # Files in memory count against the memory limit, and must leave room for processes.
+        self.tmpfs_size = spec.disk or spec.memory // 2
 
     @abstractmethod
     async def start(self) -> None:
@@ -47,6 +52,17 @@ class Enclosure(ABC):
     async def destroy(self) -> None:
         """Return when nothing of the sandbox is left."""
 
+    @abstractmethod
+    async def save_files(self, snapshot: Source) -> list[str]:
+        """Put what it can into the snapshot, and name the folders that must be packed instead."""
+
+    async def transport_fault(self) -> str | None:
+        """When the executor is silent: what lies between us and it that could be to blame."""
+        return None
+
+    async def disk_used(self) -> int:
+        return 0
+
     async def oom_kills(self) -> int:
-        """How many processes have been killed at the sandbox's memory limit so far."""
+        """How many of its processes the kernel has killed for want of memory."""
         return self.cgroup.oom_kills() or 0

@@ -1,4 +1,4 @@
-"""The `bubblewrap` backend: namespaces around the host's read-only system files, with no daemon."""
+"""The `bubblewrap` backend: namespaces around the host's system files or an image's. No daemon."""
 
 import os
 import shutil
@@ -6,12 +6,17 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from ..errors import InfrastructureError
+from ..loops import in_thread
+from ..notices import tell_once
+from . import runtime
+from .channel import PYTHON_ARGUMENTS
 from .local import LocalEnclosure, local_environment, python_command
-from .messages import WORKDIR
+from .scratch import disk_usage, make_scratch, remove_tree
+from .source import Source
 
 _SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 # No secret lives in these, and programs under /usr need them.
@@ -26,36 +31,93 @@ _HOME = "/home/agent"
 
 
 class BubblewrapEnclosure(LocalEnclosure):
-    backend = "bubblewrap"
-
-    def _launch(self, connection: socket.socket) -> None:
+    async def _launch(self, connection: socket.socket) -> None:
         if problem := why_unavailable():
             raise InfrastructureError(problem)
-        self.workdir = self.spec.workdir or WORKDIR
-        self.env = local_environment(home=_HOME)
-        generated = {path: _pipe_holding(text) for path, text in _GENERATED_CONFIG.items()}
+        generated: dict[str, int] = {}
         try:
-            command = [*_isolation(), *self._mounts(generated), *python_command()]
+            if self.source.layers:
+                root, python = await self._image_root(), [*runtime.COMMAND, *PYTHON_ARGUMENTS]
+            else:
+                generated = {path: _pipe_holding(text) for path, text in _GENERATED_CONFIG.items()}
+                root, python = list(self._host_root(generated)), python_command()
+            command = [*_isolation(), *root, *self._settings(), *python]
             self._spawn(command, connection, list(generated.values()))
         finally:
             for descriptor in generated.values():
                 os.close(descriptor)
 
-    def _mounts(self, generated: dict[str, int]) -> Iterator[str]:
-        # Written files live in memory, where they count against the sandbox's limit.
-        size = ("--size", str(self.spec.memory)) if _supports("--size") else ()
-        for folder in ("/", "/tmp", _HOME, self.workdir) if self.spec.read_only else ("/",):
-            yield from (*size, "--tmpfs", folder)
-        yield from ("--dir", "/tmp", "--dir", _HOME, "--proc", "/proc", "--dev", "/dev")
-        yield from _host_mounts()
+    async def save_files(self, snapshot: Source) -> list[str]:
+        if self.spec.read_only:
+            return self._writable_folders()
+        if self._scratch is None:
+            return ["/"]
+        layer = make_scratch(lasting=True)
+        snapshot.disposals.append(partial(in_thread, remove_tree, layer))
+        # `cp -a` follows no link, and keeps the marks by which an overlay records deletions.
+        copy = ["cp", "-a", str(self._scratch / "upper"), str(layer)]
+        done = await in_thread(lambda: subprocess.run(copy, capture_output=True))
+        if done.returncode:
+            reason = done.stderr.decode(errors="replace")[:300]
+            raise InfrastructureError(f"could not copy a sandbox's files: {reason}")
+        snapshot.layers += (layer / "upper",)
+        return []
+
+    async def disk_used(self) -> int:
+        return await in_thread(disk_usage, self._scratch) if self._scratch else 0
+
+    def _host_root(self, generated: dict[str, int]) -> Iterator[str]:
+        self.env = local_environment(home=_HOME)
+        yield from self._tmpfs("/")
+        yield from self._writable_mounts()
+        yield from ("--dir", "/tmp", "--dir", _HOME, *_host_mounts())
         for path, descriptor in generated.items():
             yield from ("--file", str(descriptor), path)
-        if self.spec.network:
-            yield "--share-net"
-            for path in _NETWORK_CONFIG:
-                yield from ("--ro-bind-try", path, path)
+        for path in _NETWORK_CONFIG if self.spec.network else ():
+            yield from ("--ro-bind-try", path, path)
+
+    async def _image_root(self) -> list[str]:
+        if not _supports("--overlay"):
+            raise InfrastructureError("bubblewrap needs version 0.11 or later to run an image")
+        if self.source.config.get("User") not in (None, "", "root", "0"):
+            tell_once("bubblewrap has only one user, so it runs an image's commands as its root.")
+        python = await in_thread(runtime.portable_python)
+        self._scratch = make_scratch(lasting=True)
+        self.on_shared_disk = not self.spec.read_only
+        upper, work = self._scratch / "upper", self._scratch / "work"
+        work.mkdir()
+        upper.mkdir()
+        # Written from here, as bubblewrap would follow a link that the image had in their place.
+        if len(self.source.layers) == 1:
+            (upper / "etc").mkdir()
+            (upper / "etc/hosts").write_text(_GENERATED_CONFIG["/etc/hosts"])
+            if self.spec.network and os.path.exists("/etc/resolv.conf"):
+                shutil.copy("/etc/resolv.conf", upper / "etc")
+        lower = [word for layer in self.source.layers for word in ("--overlay-src", str(layer))]
+        overlay = [*lower, "--overlay", str(upper), str(work), "/"]
+        return [*overlay, *self._writable_mounts(), "--ro-bind", str(python), runtime.MOUNT_POINT]
+
+    def _settings(self) -> Iterator[str]:
+        yield from ("--proc", "/proc", "--dev", "/dev", *self._tmpfs("/dev/shm"))
+        yield from ("--remount-ro", "/dev")
         if self.spec.read_only:
             yield from ("--remount-ro", "/")
+        if self.spec.network:
+            yield "--share-net"
+        for capability in self.spec.capabilities or ():
+            yield from ("--cap-add", f"CAP_{capability}")
+
+    def _writable_folders(self) -> list[str]:
+        return sorted({"/tmp", _HOME, self.workdir}) if self.spec.read_only else []
+
+    def _writable_mounts(self) -> list[str]:
+        return [word for folder in self._writable_folders() for word in self._tmpfs(folder)]
+
+    def _tmpfs(self, folder: str) -> tuple[str, ...]:
+        size = ("--size", str(self.tmpfs_size)) if _supports("--size") else ()
+        if not size:
+            tell_once("This bubblewrap is too old to limit files, so only the memory limit does.")
+        return *size, "--tmpfs", folder
 
 
 @cache
@@ -97,6 +159,10 @@ def _host_mounts() -> tuple[str, ...]:
             mounts += ("--ro-bind-try", path, path)
     for path in (*_SHARED_CONFIG, *_interpreter_paths()):
         mounts += ("--ro-bind-try", path, path)
+    # Our own package, if it is among those, holds the sample tasks' answers.
+    package = Path(__file__).parents[1]
+    if any(package.is_relative_to(path) for path in (*_SYSTEM_FOLDERS, *_interpreter_paths())):
+        mounts += ("--tmpfs", str(package), "--remount-ro", str(package))
     return tuple(mounts)
 
 

@@ -10,21 +10,26 @@ from functools import cache
 from importlib.resources import files
 from itertools import count
 from math import isfinite
+from typing import Any
 
-from .executor import REPLY, REQUEST
-
-TRANSFER_CHUNK = 2**20
+from .inside import MODULES
+from .inside.wire import REPLY, REQUEST, TRANSFER_CHUNK
 
 # The program that Python is started with. It reads the executor from the channel, which keeps that
 # out of the process list, and it takes no byte too many.
 BOOTSTRAP = """\
-import marshal, posix
+import marshal, posix, sys
 def take(size):
     data = b""
     while len(data) < size:
         data += posix.read(0, size - len(data)) or posix._exit(0)
     return data
-exec(marshal.loads(take(int.from_bytes(take(4), "big"))))
+for name, code in marshal.loads(take(int.from_bytes(take(4), "big"))):
+    module = sys.modules["inside." + name] = type(sys)("inside." + name)
+    module.__package__ = "inside"
+    exec(code, vars(module))
+del code
+module.main()
 """
 PYTHON_ARGUMENTS = ("-I", "-S", "-c", BOOTSTRAP)
 
@@ -35,10 +40,10 @@ _DOCKER_STDERR = 2
 
 
 class ChannelClosedError(Exception):
-    """The executor has gone, or has said something that an executor never says."""
+    """The executor has gone, or with a `verdict`, we have given it up for that reason."""
 
-    def __init__(self, garbled: bool = False) -> None:
-        self.garbled = garbled
+    def __init__(self, verdict: str | None = None) -> None:
+        self.verdict = verdict
 
 
 @dataclass(slots=True)
@@ -77,10 +82,10 @@ class Channel(asyncio.Protocol):
     async def call(self, operation: str, *arguments: object) -> Reply:
         return await self.request(operation, *arguments)[1]
 
-    def close(self, garbled: bool = False) -> None:
+    def close(self, verdict: str | None = None) -> None:
         if self.closed:
             return
-        self.closed = ChannelClosedError(garbled)
+        self.closed = ChannelClosedError(verdict)
         if hasattr(self, "_transport"):
             self._transport.abort()
         for reply in self._pending.values():
@@ -98,7 +103,7 @@ class Channel(asyncio.Protocol):
             serial, flags, code, cpu, first, second = REPLY.unpack_from(self._received)
             sane = max(first, second) <= self._max_part and isfinite(cpu)
             if not sane or serial not in self._pending:
-                self.close(garbled=True)
+                self.close("its executor said something that it never says")
                 return
             middle, end = REPLY.size + first, REPLY.size + first + second
             if len(self._received) < end:
@@ -130,7 +135,6 @@ class Channel(asyncio.Protocol):
 class AffinityControl:
     """The last resort: the executor sets its processes' affinity, which they could undo."""
 
-    costly = True
     exclusive = False
     method = "by affinity, which a command can undo"
 
@@ -144,7 +148,12 @@ class AffinityControl:
 @cache
 def _executor_program(compiled: bool) -> bytes:
     """Compiling takes a third of a bubblewrap start, and our own Python can be spared it."""
-    source = files(__package__).joinpath("executor.py").read_text()
-    if compiled:
-        return marshal.dumps(compile(source, "<executor>", "exec", dont_inherit=True, optimize=2))
-    return marshal.dumps(source, _PORTABLE)
+    folder = files(__package__) / "inside"
+    modules: list[tuple[str, Any]] = [
+        (name, (folder / f"{name}.py").read_text()) for name in MODULES
+    ]
+    if not compiled:
+        return marshal.dumps(modules, _PORTABLE)
+    return marshal.dumps(
+        [(name, compile(code, name, "exec", optimize=2)) for name, code in modules]
+    )

@@ -1,12 +1,14 @@
 """The `docker` backend: a container whose first process is the executor, attached for life."""
 
+import asyncio
 import socket
 import threading
 from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from docker.types import LogConfig
+from docker.types import LogConfig, Mount
 
 from ..errors import InfrastructureError
 from ..managers.cgroups import Cgroup, cgroup_of
@@ -14,24 +16,26 @@ from ..managers.cpu import CgroupControl, CpuControl
 from ..notices import tell_once
 from ..owner import current_owner
 from ..units import format_cores
-from .backend import SYSTEM_PATH, Death, Enclosure
+from . import runtime
+from .backend import Death, Enclosure
 from .channel import PYTHON_ARGUMENTS, AffinityControl, Channel
 from .engine import OWNER_LABEL, Engine
-from .messages import WORKDIR, SandboxSpec
+from .messages import SandboxSpec
+from .source import Source
 
 # What root needs to install packages and to act for other users, and no more.
 _CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID"]
+
+_PING_SECONDS = 10
 
 _FIND_PYTHON = """\
 for python in /usr/bin/python3 python3 python; do
     command -v "$python" >/dev/null && exec "$python" "$@"
 done
-echo "the image has no python3, which our executor needs" >&2
 exit 127"""
 
 
 class DockerEnclosure(Enclosure):
-    backend = "docker"
     can_switch_user = True
 
     def __init__(
@@ -39,24 +43,22 @@ class DockerEnclosure(Enclosure):
         sandbox_id: str,
         spec: SandboxSpec,
         cores: Collection[int],
+        source: Source,
         engine: Engine,
-        image: tuple[str, dict[str, Any]],
+        lend_python: bool,
     ) -> None:
-        super().__init__(sandbox_id, spec, cores)
-        self._engine = engine
+        super().__init__(sandbox_id, spec, cores, source)
+        self._engine, self._lend_python = engine, lend_python
         self._name = f"tangram-{sandbox_id}"
-        self.image, details = image
-        self._image_id = details["Id"]
-        config = details.get("Config") or {}
-        variables = (entry.partition("=") for entry in config.get("Env") or ())
-        self.env = {"PATH": SYSTEM_PATH, **{name: value for name, _, value in variables}}
-        self.workdir = spec.workdir or config.get("WorkingDir") or WORKDIR
-        self.user = config.get("User") or ""
+        self.user = source.config.get("User") or ""
+        self.on_shared_disk = not spec.read_only
         self.channel = Channel(spec.max_output, docker_framing=True)
 
     async def start(self) -> None:
-        connection = await self._engine.call(f"start a container of {self.image!r}", self._run)
-        await self.channel.open(connection, same_python=False)
+        connection = await self._engine.call(
+            f"start a container of {self.source.image!r}", self._run
+        )
+        await self.channel.open(connection, same_python=self._lend_python)
         self.cpu = await self._best_control()
 
     async def cause_of_death(self) -> tuple[Death, str]:
@@ -85,6 +87,33 @@ class DockerEnclosure(Enclosure):
         finally:
             self.channel.close()
 
+    async def save_files(self, snapshot: Source) -> list[str]:
+        api = self._engine.api
+
+        async def remove_image() -> None:
+            # What is left over carries our label, and goes when we do.
+            with suppress(InfrastructureError):
+                await self._engine.call("remove a snapshot", partial(api.remove_image, image_id))
+
+        if not self.spec.read_only:
+            committed = await self._engine.call("take a snapshot", partial(api.commit, self._name))
+            snapshot.docker_id = image_id = committed["Id"]
+            snapshot.disposals.append(remove_image)
+        return self._folders_in_memory()
+
+    async def transport_fault(self) -> str | None:
+        try:
+            async with asyncio.timeout(_PING_SECONDS):
+                state = await self._engine.call("inspect a container", self._state)
+        except (InfrastructureError, TimeoutError):
+            return "the Docker engine has stopped answering"
+        return "its container was paused" if state["Paused"] else None
+
+    async def disk_used(self) -> int:
+        listing = partial(self._engine.api.containers, size=True, filters={"name": self._name})
+        found = await self._engine.call("measure a container", listing)
+        return max((each.get("SizeRw") or 0 for each in found), default=0)
+
     async def oom_kills(self) -> int:
         if (kills := self.cgroup.oom_kills()) is not None:
             return kills
@@ -92,10 +121,12 @@ class DockerEnclosure(Enclosure):
 
     def _run(self) -> socket.socket:
         api = self._engine.api
+        self._engine.remove_overdue()
+        python = runtime.COMMAND if self._lend_python else ("/bin/sh", "-c", _FIND_PYTHON, "sh")
         created = api.create_container(
-            self._image_id,
+            str(self.source.docker_id),
             name=self._name,
-            entrypoint=["/bin/sh", "-c", _FIND_PYTHON, "sh", *PYTHON_ARGUMENTS],
+            entrypoint=[*python, *PYTHON_ARGUMENTS],
             user="0:0",
             hostname="sandbox",
             labels={OWNER_LABEL: current_owner()},
@@ -105,6 +136,8 @@ class DockerEnclosure(Enclosure):
             host_config=self._host_config(),
             use_config_proxy=False,
         )
+        for warning in created.get("Warnings") or ():
+            tell_once(f"Docker: {warning} `tangram doctor` says what it enforces.")
         streams = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
         connection = _plain_socket(api.attach_socket(self._name, params=streams))
         try:
@@ -120,21 +153,28 @@ class DockerEnclosure(Enclosure):
 
     def _host_config(self) -> Any:
         spec = self.spec
-        writable = ("/tmp", self.workdir) if spec.read_only else ()
+        python = [runtime.portable_python()] if self._lend_python else []
         return self._engine.api.create_host_config(
             network_mode="default" if spec.network else "none",
             mem_limit=spec.memory,
             memswap_limit=spec.memory,
             pids_limit=spec.pids,
             cap_drop=["ALL"],
-            cap_add=_CAPABILITIES,
-            security_opt=["no-new-privileges"],
+            cap_add=list(_CAPABILITIES if spec.capabilities is None else spec.capabilities),
+            security_opt=[] if spec.new_privileges else ["no-new-privileges"],
+            runtime=spec.runtime,
+            mounts=[Mount(runtime.MOUNT_POINT, str(path), "bind", True) for path in python],
             read_only=spec.read_only,
-            tmpfs=dict.fromkeys(writable, f"exec,mode=1777,size={spec.memory}"),
+            tmpfs=dict.fromkeys(
+                self._folders_in_memory(), f"exec,mode=1777,size={self.tmpfs_size}"
+            ),
             init=False,
             # The engine would otherwise write the whole channel to its disk.
             log_config=LogConfig(type="none"),
         )
+
+    def _folders_in_memory(self) -> list[str]:
+        return sorted({"/tmp", self.workdir}) if self.spec.read_only else []
 
     def _state(self) -> dict[str, Any]:
         return dict(self._engine.api.inspect_container(self._name)["State"])
@@ -155,7 +195,6 @@ class DockerEnclosure(Enclosure):
 class UpdateControl:
     """Docker's update call: some 20 ms, but it needs no access to the container's cgroup."""
 
-    costly = True
     exclusive = True
     method = "by Docker's update call; write access to the container's cgroup is faster"
 

@@ -1,12 +1,13 @@
-"""The Docker engine: the connection to it, its images, and the containers of dead owners."""
+"""The connection to a Docker engine, and the removal of what we have made in it."""
 
-import asyncio
+import os
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import docker
 from docker.errors import APIError, DockerException, NotFound
+from urllib3.exceptions import HTTPError
 
 from ..errors import InfrastructureError
 from ..loops import in_thread
@@ -15,13 +16,10 @@ from ..owner import is_dead
 T = TypeVar("T")
 
 OWNER_LABEL = "tangram.owner"
-# Built by sandboxes/base/build. Where it has not been, the public image serves as well.
-BASE_IMAGE = "tangram-base"
-PUBLIC_BASE_IMAGE = "python:3.12-slim"
 
-_CALL_SECONDS = 120
-_PULL_SECONDS = 1800
+CALL_SECONDS = 120
 _CONNECTIONS = 64
+_ENGINE_ERRORS = (DockerException, HTTPError, OSError)
 
 
 class Engine:
@@ -29,63 +27,50 @@ class Engine:
 
     def __init__(self) -> None:
         """Connect as the `docker` command would, and clear what dead owners left. This blocks."""
+        self.address = os.environ.get("DOCKER_HOST", "default")
+        self._unremoved: set[str] = set()
         try:
-            self.api = docker.from_env(timeout=_CALL_SECONDS, max_pool_size=_CONNECTIONS).api
+            self.api = docker.from_env(timeout=CALL_SECONDS, max_pool_size=_CONNECTIONS).api
             self.cleared = self._clear_abandoned()
-        except (DockerException, OSError) as error:
+        except _ENGINE_ERRORS as error:
             raise InfrastructureError(
                 f"no Docker engine answers ({_reason(error)}); start one, or set DOCKER_HOST"
             ) from error
-        self._images: dict[str | None, asyncio.Future[tuple[str, dict[str, Any]]]] = {}
 
     async def call(self, doing: str, function: Callable[[], T]) -> T:
         try:
             return await in_thread(function)
-        except (DockerException, OSError) as error:
+        except _ENGINE_ERRORS as error:
             raise InfrastructureError(f"Docker could not {doing}: {_reason(error)}") from error
 
-    async def image(self, name: str | None) -> tuple[str, dict[str, Any]]:
-        """An image's name and details. It is pulled if need be, once however many ask."""
-        known = self._images.get(name)
-        if known is None or (known.done() and (known.cancelled() or known.exception())):
-            known = self._images[name] = asyncio.ensure_future(self._fetch(name))
-        return await asyncio.shield(known)
-
     def remove(self, container: str) -> None:
-        with suppress(NotFound):
-            self.api.remove_container(container, v=True, force=True)
-
-    async def _fetch(self, name: str | None) -> tuple[str, dict[str, Any]]:
-        if name is None:
-            built = await self.call("list images", lambda: self._inspect(BASE_IMAGE))
-            name = BASE_IMAGE if built else PUBLIC_BASE_IMAGE
-        doing = f"find or pull the image {name!r}"
+        """If the engine is down, `remove_overdue` tries again."""
         try:
-            async with asyncio.timeout(_PULL_SECONDS):
-                return name, await self.call(doing, lambda: self._inspect(name) or self._pull(name))
-        except TimeoutError:
-            raise InfrastructureError(f"Docker could not {doing} in {_PULL_SECONDS} s") from None
+            with suppress(NotFound):
+                self.api.remove_container(container, v=True, force=True)
+        except _ENGINE_ERRORS:
+            self._unremoved.add(container)
+            raise
 
-    def _inspect(self, name: str) -> dict[str, Any] | None:
-        try:
-            return dict(self.api.inspect_image(name))
-        except NotFound:
-            return None
-
-    def _pull(self, name: str) -> dict[str, Any]:
-        for progress in self.api.pull(name, stream=True, decode=True):
-            if "error" in progress:
-                raise DockerException(progress["error"])
-        return dict(self.api.inspect_image(name))
+    def remove_overdue(self) -> None:
+        with suppress(KeyError, *_ENGINE_ERRORS):
+            for _ in range(len(self._unremoved)):
+                self.remove(self._unremoved.pop())
 
     def _clear_abandoned(self) -> int:
-        ours = self.api.containers(all=True, filters={"label": OWNER_LABEL})
-        abandoned = [each["Id"] for each in ours if is_dead(each["Labels"][OWNER_LABEL])]
-        for container in abandoned:
-            # Another process may be clearing the same ones.
-            with suppress(APIError):
-                self.remove(container)
-        return len(abandoned)
+        ours = {"label": OWNER_LABEL}
+        containers = self.api.containers(all=True, filters=ours)
+        # Newest first, as a snapshot can rest on an earlier one.
+        snapshots = sorted(self.api.images(all=True, filters=ours), key=lambda i: -i["Created"])
+        cleared = 0
+        for things, remove in ((containers, self.remove), (snapshots, self.api.remove_image)):
+            for thing in things:
+                # Another process may be clearing the same ones.
+                with suppress(APIError):
+                    if is_dead(thing["Labels"][OWNER_LABEL]):
+                        remove(thing["Id"])
+                        cleared += 1
+        return cleared
 
 
 def _reason(error: BaseException) -> str:

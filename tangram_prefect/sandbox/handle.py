@@ -2,29 +2,35 @@
 
 import asyncio
 import copy
-import errno
 import os
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Coroutine, Iterable, Mapping
 from contextlib import suppress
-from functools import lru_cache, wraps
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from dataclasses import replace
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from ..context import note_fault, open_sandboxes
-from ..errors import ConfigError, InfrastructureError, blame_agent
+from ..errors import ConfigError, InfrastructureError
 from ..loops import block_on, settle, to_the_end
 from ..pool.declared import ActionSpec, Apis, declared_memory_sizes, make_needs, new_request
-from ..pool.door import Door, SandboxInfo
+from ..pool.door import Door
 from ..pool.pool import current_door
-from ..scheduling.resources import Elastic, Needs, format_bytes, is_count
+from ..scheduling.events import Request
+from ..scheduling.resources import Elastic, Needs, is_count
 from ..units import check_seconds, parse_named_size
-from .messages import BACKENDS, Command, ExecResult, SandboxSpec
+from . import files
+from .messages import Command, ExecResult, SandboxInfo, SandboxSpec
+from .settings import check_spec, checked_capabilities, checked_env
 
-P = ParamSpec("P")
+if TYPE_CHECKING:
+    from .blocking import BlockingSandbox
+
 T = TypeVar("T")
+PathLike = str | os.PathLike[str]
 
 DEFAULT_TIMEOUT = 600.0
-# The executor alone takes about half of this.
-MIN_MEMORY = 16 * 2**20
+MAX_WARM = 10_000
 
 
 class Sandbox:
@@ -35,7 +41,7 @@ class Sandbox:
     Args:
         backend: "docker", "bubblewrap", "process" (no isolation), or "auto": Docker if an image
             is named, else bubblewrap, else Docker with the base image.
-        image: A Docker image that has /bin/sh and Python 3.7 or later.
+        image: A Docker image that has /bin/sh, or for bubblewrap also a folder of its files.
         memory: The limit, past which a command ends as "out_of_memory".
         memory_request: What the pool reserves for it. By default, the limit.
         network: Whether it can reach the network.
@@ -43,15 +49,20 @@ class Sandbox:
         env: Variables for every command. None of the host's are passed on.
         workdir: Where commands and relative paths start. By default the image's, or /workspace.
         pids: The most processes and threads.
+        disk: The most that it may write. By default 10GiB on disk, or half of `memory` where
+            files are kept in memory.
+        capabilities: The Linux capabilities that commands have, in place of the backend's few.
+        new_privileges: Let setuid programs, such as sudo, gain privileges. Docker only.
+        runtime: Another Docker runtime, such as "runsc".
         max_output: How much of each of a command's two streams is kept.
-        max_transfer: The largest file or standard input that can be moved.
+        max_transfer: The largest file, folder or standard input that can be moved.
     """
 
     def __init__(
         self,
         *,
         backend: str = "auto",
-        image: str | None = None,
+        image: PathLike | None = None,
         memory: str | int = "1GiB",
         memory_request: str | int | None = None,
         network: bool = False,
@@ -59,26 +70,69 @@ class Sandbox:
         env: Mapping[str, str] | None = None,
         workdir: str | None = None,
         pids: int = 1024,
+        disk: str | int | None = None,
+        capabilities: Iterable[str] | None = None,
+        new_privileges: bool = False,
+        runtime: str | None = None,
         max_output: str | int = "1MiB",
         max_transfer: str | int = "100MiB",
     ) -> None:
         self._spec = SandboxSpec(
             backend=backend,
-            image=image,
+            image=os.path.abspath(image) if isinstance(image, os.PathLike) else image,
             memory=parse_named_size("memory", memory),
             network=network,
             read_only=read_only,
-            env=_checked_env(env),
+            env=checked_env(env),
             workdir=workdir and os.fspath(workdir),
             pids=pids,
+            disk=None if disk is None else parse_named_size("disk", disk),
+            capabilities=checked_capabilities(capabilities),
+            new_privileges=new_privileges,
+            runtime=runtime,
             max_output=parse_named_size("max_output", max_output),
             max_transfer=parse_named_size("max_transfer", max_transfer),
         )
         request = memory if memory_request is None else memory_request
         self._reserved = parse_named_size("memory_request", request)
-        _check_spec(self._spec, self._reserved)
+        check_spec(self._spec, self._reserved)
         self._open: tuple[Door, SandboxInfo] | None = None
         self._calls: dict[asyncio.Task[Any] | None, asyncio.Future[None] | None] = {}
+
+    @classmethod
+    async def create(cls, **settings: Any) -> Self:
+        """An open sandbox that lives until `kill`, or until its pool closes."""
+        sandbox = cls(**settings)
+        await sandbox._start()
+        return sandbox
+
+    @classmethod
+    async def get(cls, sandbox_id: str) -> Self:
+        """Another handle on one of the pool's open sandboxes. Raises ConfigError if it has none."""
+        door = current_door()
+        for info in await door.list_sandboxes():
+            if info.id == sandbox_id:
+                sandbox = cls._with(info.spec, info.memory_bytes)
+                sandbox._open = door, info
+                return sandbox
+        raise ConfigError(f"the pool has no open sandbox {sandbox_id!r}")
+
+    @classmethod
+    async def prefetch(cls, *images: str, backend: str = "auto") -> None:
+        """Pull these images now, and for bubblewrap unpack them, so that no start has to."""
+        specs = [cls(image=image, backend=backend)._spec for image in images]
+        await asyncio.gather(*map(current_door().prefetch, specs))
+
+    @classmethod
+    async def keep_warm(cls, count: int, **settings: Any) -> int:
+        """Keep this many started, for whoever opens a sandbox with just these settings.
+
+        Returns how many are ready. They use only memory that nothing is waiting for. 0 stops it.
+        """
+        if not is_count(count) or count > MAX_WARM:
+            raise ConfigError(f"count must be a whole number up to {MAX_WARM}, not {count!r}")
+        template = cls(**settings)
+        return await current_door().keep_warm(template._request(), template._spec, count)
 
     @property
     def id(self) -> str:
@@ -103,6 +157,7 @@ class Sandbox:
         env: Mapping[str, str] | None = None,
         user: str | int | None = None,
         stdin: str | bytes | None = None,
+        shell: str | None = None,
         name: str = "exec",
         api: Apis = None,
         verifier: bool = False,
@@ -112,6 +167,7 @@ class Sandbox:
 
         It returns when the foreground command ends; what that started in the background runs on.
         `timeout` counts from the start of execution, and kills all that the command started.
+        Commands that name the same `shell` keep its directory, variables and functions.
         Raises InfrastructureError for a fault that the agent cannot have caused.
         """
         door, info = self._opened()
@@ -122,24 +178,57 @@ class Sandbox:
             command,
             check_seconds("timeout", timeout),
             cwd and os.fspath(cwd),
-            _checked_env(env),
+            checked_env(env),
             None if user is None else str(user),
             self._within_limit(stdin or b"", "stdin"),
+            None if shell is None else str(shell),
         )
         request = new_request(spec)
         request.node, request.sandbox = info.node, info.id
         return await self._track(door.exec(request, message))
 
-    async def write(self, path: str | os.PathLike[str], data: str | bytes) -> None:
+    async def write(self, path: PathLike, data: str | bytes) -> None:
         """Write a file, and any folders above it. Raises OSError as `open` would."""
-        door, info = self._opened()
         content = self._within_limit(data, os.fspath(path))
-        await self._track(door.write(info.id, os.fspath(path), content))
+        await self._track(files.write_file(self._sender(), os.fspath(path), content))
 
-    async def read(self, path: str | os.PathLike[str]) -> bytes:
+    async def read(self, path: PathLike) -> bytes:
         """Read a regular file. Raises OSError as `open` would."""
+        limit = self._spec.max_transfer
+        return await self._track(files.read_file(self._sender(), os.fspath(path), limit))
+
+    async def upload(self, local: PathLike, path: PathLike) -> None:
+        """Copy a file or folder of the host's to `path`, with its modes. Links stay links."""
+        limit = self._spec.max_transfer
+        await self._track(files.upload(self._sender(), Path(local), os.fspath(path), limit))
+
+    async def download(self, path: PathLike, local: PathLike) -> list[str]:
+        """Copy a file or folder to `local`, with its modes, less setuid and setgid.
+
+        Links that would lead out of it are left out, and returned.
+        """
+        copying = files.download(
+            self._sender(), os.fspath(path), Path(local), self._spec.max_transfer
+        )
+        return await self._track(copying)
+
+    async def snapshot(self) -> "Snapshot":
+        """Save the files, once running commands have ended. Processes are not copied."""
         door, info = self._opened()
-        return await self._track(door.read(info.id, os.fspath(path)))
+        return Snapshot(door, await self._track(door.snapshot(info.id)), self)
+
+    async def pause(self) -> None:
+        """Stop every process, once running commands have ended. Memory stays reserved."""
+        door, info = self._opened()
+        await self._track(door.set_paused(info.id, True))
+
+    async def resume(self) -> None:
+        door, info = self._opened()
+        await self._track(door.set_paused(info.id, False))
+
+    async def kill(self) -> None:
+        """End the sandbox. It returns when nothing of it is left."""
+        await to_the_end(self._close())
 
     async def kill_processes(self) -> None:
         """Kill everything that runs in the sandbox. Its files stay, and it stays usable."""
@@ -156,6 +245,8 @@ class Sandbox:
         await to_the_end(self._close())
 
     def __enter__(self) -> "BlockingSandbox":
+        from .blocking import BlockingSandbox
+
         try:
             block_on(self._start())
         except KeyboardInterrupt:
@@ -171,10 +262,7 @@ class Sandbox:
     async def _start(self) -> None:
         if self._open:
             raise RuntimeError("this sandbox is already open")
-        door = current_door()
-        request = new_request(_command_spec("sandbox", 1, False, False, ()))
-        request.needs = Needs(memory=self._reserved)
-        request.is_sandbox, request.later_memory = True, declared_memory_sizes()
+        door, request = current_door(), self._request()
         try:
             self._open = door, await door.open_sandbox(request, self._spec)
         except BaseException:
@@ -182,6 +270,22 @@ class Sandbox:
                 await to_the_end(door.close_sandbox(request.id))
             raise
         self._id = request.id
+
+    @classmethod
+    def _with(cls, spec: SandboxSpec, reserved: int) -> Self:
+        sandbox = cls()
+        sandbox._spec, sandbox._reserved = spec, reserved
+        return sandbox
+
+    def _request(self) -> Request:
+        request = new_request(_command_spec("sandbox", 1, False, False, ()))
+        request.needs = Needs(memory=self._reserved)
+        request.is_sandbox, request.later_memory = True, declared_memory_sizes()
+        return request
+
+    def _sender(self) -> files.Send:
+        door, info = self._opened()
+        return partial(door.file_request, info.id)
 
     async def _close(self) -> None:
         if opened := self._open:
@@ -241,32 +345,45 @@ class Sandbox:
             data.encode(errors="replace") if isinstance(data, str) else bytes(memoryview(data))
         )
         if len(content) > (limit := self._spec.max_transfer):
-            reason = f"Larger than max_transfer ({format_bytes(limit)})"
-            raise blame_agent(OSError(errno.EFBIG, reason, name))
+            raise files.too_large(name, limit)
         return content
 
-
-def _blocking(
-    method: Callable[Concatenate[Sandbox, P], Coroutine[Any, Any, T]],
-) -> Callable[Concatenate["BlockingSandbox", P], T]:
-    @wraps(method)
-    def call(self: "BlockingSandbox", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return block_on(method(self._sandbox, *args, **kwargs))
-
-    return call
+    # Last, as it hides the built-in from the annotations that follow it.
+    @staticmethod
+    async def list() -> list[SandboxInfo]:
+        """The pool's open sandboxes."""
+        return await current_door().list_sandboxes()
 
 
-class BlockingSandbox:
-    """What `with Sandbox()` gives: the same methods, for sync code."""
+class Snapshot:
+    """A sandbox's files at one moment. No process is part of it.
 
-    def __init__(self, sandbox: Sandbox) -> None:
-        self._sandbox = sandbox
-        self.id, self.backend, self.workdir = sandbox.id, sandbox.backend, sandbox.workdir
+    It lasts until `delete`, the end of its `with` or `async with` block, or the end of its pool.
+    """
 
-    exec = _blocking(Sandbox.exec)
-    write = _blocking(Sandbox.write)
-    read = _blocking(Sandbox.read)
-    kill_processes = _blocking(Sandbox.kill_processes)
+    def __init__(self, door: Door, snapshot_id: str, of: Sandbox) -> None:
+        self._door, self._id, self._of = door, snapshot_id, of
+
+    def fork(self) -> Sandbox:
+        """A new sandbox, yet to be opened, with the same settings and its own copy of the files."""
+        return Sandbox._with(replace(self._of._spec, snapshot=self._id), self._of._reserved)
+
+    async def delete(self) -> None:
+        """Sandboxes that were forked from it are not affected."""
+        with suppress(InfrastructureError):  # A closed pool has deleted its snapshots.
+            await to_the_end(self._door.delete_snapshot(self._id))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.delete()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        block_on(self.delete())
 
 
 @lru_cache(maxsize=256, typed=True)
@@ -285,31 +402,3 @@ def _command_spec(
 
 def _as_pairs(api: Apis) -> tuple[tuple[str, int], ...]:
     return make_needs(api=api).apis if api else ()
-
-
-def _checked_env(env: Mapping[str, object] | None) -> dict[str, str]:
-    checked = {str(name): str(value) for name, value in (env or {}).items()}
-    for name, value in checked.items():
-        if not name or "=" in name or "\0" in name + value:
-            raise ConfigError(f"env: {name!r} cannot be an environment variable")
-    return checked
-
-
-def _check_spec(spec: SandboxSpec, reserved: int) -> None:
-    if spec.backend not in BACKENDS:
-        raise ConfigError(f"{spec.backend!r} is not a backend; use one of {', '.join(BACKENDS)}")
-    if spec.image is not None and not (isinstance(spec.image, str) and spec.image.strip()):
-        raise ConfigError(f"image must be an image's name, not {spec.image!r}")
-    if spec.image and spec.backend in ("bubblewrap", "process"):
-        raise ConfigError(f"the {spec.backend} backend runs the host's programs, not an image")
-    if spec.memory < MIN_MEMORY:
-        least, given = format_bytes(MIN_MEMORY), format_bytes(spec.memory)
-        raise ConfigError(f"memory: a sandbox needs at least {least}, not {given}")
-    if reserved > spec.memory:
-        raise ConfigError("memory_request cannot be more than memory, which is the limit")
-    if not isinstance(spec.network, bool):
-        raise ConfigError(f"network must be True or False, not {spec.network!r}")
-    if not is_count(spec.pids) or spec.pids < 16:
-        raise ConfigError(f"pids must be a whole number of at least 16, not {spec.pids!r}")
-    if spec.workdir and not spec.workdir.startswith("/"):
-        raise ConfigError(f"workdir must be an absolute path, not {spec.workdir!r}")

@@ -9,14 +9,17 @@ import sys
 import tempfile
 from abc import abstractmethod
 from contextlib import suppress
+from pathlib import Path
 from typing import IO
 
+from ..loops import in_thread
 from ..managers.cgroups import make_cgroup
 from ..managers.cpu import CgroupControl
 from ..managers.processes import wait_for_exit
 from ..notices import tell_once
 from .backend import SYSTEM_PATH, Death, Enclosure
 from .channel import PYTHON_ARGUMENTS, AffinityControl, Channel
+from .scratch import remove_tree
 
 # Joins the cgroups whose files come before "--", then becomes the command that follows it.
 _JOIN_CGROUPS = 'while [ "$1" != -- ]; do echo 0 > "$1" || exit; shift; done; shift; exec "$@"'
@@ -37,9 +40,10 @@ def local_environment(home: str) -> dict[str, str]:
 class LocalEnclosure(Enclosure):
     _process: subprocess.Popen[bytes] | None = None
     _stderr: IO[bytes] | None = None
+    _scratch: Path | None = None
 
     @abstractmethod
-    def _launch(self, connection: socket.socket) -> None:
+    async def _launch(self, connection: socket.socket) -> None:
         """Call `_spawn` with the command that starts the executor."""
 
     async def start(self) -> None:
@@ -52,7 +56,7 @@ class LocalEnclosure(Enclosure):
         ours, theirs = socket.socketpair()
         with theirs:
             await self.channel.open(ours, same_python=True)
-            self._launch(theirs)
+            await self._launch(theirs)
 
     def _spawn(self, command: list[str], connection: socket.socket, passed: list[int]) -> None:
         if entries := self.cgroup.entry_files():
@@ -79,9 +83,9 @@ class LocalEnclosure(Enclosure):
         code = await self._stop()
         output = (self._stderr.read(2000) if self._stderr else None) or b""
         evidence = f"exit code {code}: {output.decode(errors='replace').strip()}".rstrip(": ")
-        if code not in (-signal.SIGKILL, 128 + signal.SIGKILL):
-            return "wrecked", evidence
-        return "killed", evidence
+        # Nothing inside can signal our child, or kill the executor.
+        from_outside = code is None or code < 0 or code == 128 + signal.SIGKILL
+        return "killed" if from_outside else "wrecked", evidence
 
     async def destroy(self) -> None:
         await self._stop()
@@ -89,9 +93,11 @@ class LocalEnclosure(Enclosure):
             self._stderr.close()
         for _ in range(2000):
             if self.cgroup.remove():
-                return
+                break
             self.cgroup.kill()
             await asyncio.sleep(0.005)
+        if self._scratch:
+            await in_thread(remove_tree, self._scratch)
 
     async def _stop(self) -> int | None:
         """The executor kills what is left and exits when its channel closes. Else we kill it."""
@@ -114,7 +120,7 @@ class LocalEnclosure(Enclosure):
         }
         if missing := [text for name, text in meanings.items() if name not in self.cgroup.folders]:
             tell_once(
-                f"{self.backend} sandboxes get no cgroup here, so {'; '.join(missing)}. "
+                f"{self.source.backend} sandboxes get no cgroup here, so {'; '.join(missing)}. "
                 "`tangram doctor` says how to get one."
             )
 

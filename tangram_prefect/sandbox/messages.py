@@ -21,6 +21,11 @@ class SandboxSpec:
     pids: int = 1024
     max_output: int = 2**20
     max_transfer: int = 100 * 2**20
+    disk: int | None = None
+    capabilities: tuple[str, ...] | None = None
+    new_privileges: bool = False
+    runtime: str | None = None
+    snapshot: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +36,22 @@ class Command:
     env: dict[str, str] = field(default_factory=dict)
     user: str | None = None
     stdin: bytes = b""
+    shell: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SandboxInfo:
+    id: str
+    node: str
+    # With "auto" resolved.
+    backend: str
+    image: str | None
+    workdir: str
+    # "running", "paused" or "lost".
+    state: str
+    trajectory: str | None
+    memory_bytes: int
+    spec: SandboxSpec = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,3 +67,8 @@ class ExecResult:
     stdout: str = ""
     stderr: str = ""
     truncated: bool = False
+
+
+def is_folder(image: str) -> bool:
+    """No Docker image's name starts as a path does."""
+    return image.startswith(("/", "."))

@@ -1,10 +1,10 @@
-"""A live sandbox on its node: commands, files, and whose fault it is when it breaks."""
+"""A live sandbox on its node: its commands, its requests, and its end."""
 
 import asyncio
 import errno
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from ..errors import ConfigError, InfrastructureError, SandboxLostError, blame_agent
@@ -12,14 +12,25 @@ from ..loops import to_the_end
 from ..managers.clock import TimeoutClock
 from ..managers.cpu import thread_counts
 from ..scheduling.resources import Grant, format_bytes
+from .autopsy import Coroner
 from .backend import Death, Enclosure
-from .channel import TRANSFER_CHUNK, ChannelClosedError, Reply
-from .executor import FAILED, KILLED, LEFTOVERS, TRUNCATED, WRECKED
+from .channel import ChannelClosedError, Reply
+from .disk_watch import DiskWatch
+from .files import too_large
+from .inside.wire import DISK_FULL, FAILED, KILLED, LEFTOVERS, TRUNCATED, WRECKED
 from .messages import Command, ExecResult, Status
+from .placement import Placement
+from .shells import in_shell
 
 START_SECONDS = 120
 # How long the executor may take over anything but a command, before we give the sandbox up.
 ANSWER_SECONDS = 30
+# With less than this free on a shared disk, a command's failure is put down to the disk.
+LEAST_FREE_BYTES = 2**20
+
+
+class NoExecutorError(InfrastructureError):
+    """The sandbox started, but its Python could not run the executor."""
 
 
 @dataclass(slots=True)
@@ -30,38 +41,40 @@ class Execution:
     clock: TimeoutClock
     began: Callable[[], None]
     serial: int | None = None
-    paused: bool = False
+    suspended: bool = False
     cpu_seconds: float | None = None
 
 
 class Session:
     def __init__(self, enclosure: Enclosure) -> None:
         self.enclosure = enclosure
+        enclosure.source.retain()
         self.background_cpu_seconds: float | None = None
         self.death: tuple[Death, str] | None = None
-        self._running: dict[str, Execution] = {}
-        self._transfers = 0
-        self._leftovers = False
-        self._placement: object = None
-        self._placing = asyncio.Lock()
+        self.paused = False
+        self._placement = Placement(enclosure)
+        self._coroner = Coroner(enclosure)
+        self._disk: DiskWatch | None = None
         self._cpu_reading = 0.0
-        self._oom_kills = 0
+        # Held to keep new commands out, and set while none runs.
+        self._entry = asyncio.Lock()
+        self._idle = asyncio.Event()
+        self._idle.set()
         self._autopsy: asyncio.Future[tuple[Death, str]] | None = None
         self._destruction: asyncio.Future[None] | None = None
 
     async def start(self) -> None:
-        box = self.enclosure
+        box, kind = self.enclosure, InfrastructureError
         try:
             async with asyncio.timeout(START_SECONDS):
                 # Cut short, a start could go on to create something that nobody would remove.
                 await to_the_end(box.start())
-                env = _encode_env({**box.env, **box.spec.env})
-                workdir = _encode(box.workdir)
-                reply = await box.channel.call("hello", env, workdir, box.user, box.spec.max_output)
+                reply = await box.channel.call("hello", self._settings())
         except ChannelClosedError:
             death, evidence = await self._examine()
             hint = "; it needs more memory" if death == "out_of_memory" else ""
             problem = f"its executor stopped ({evidence}){hint}"
+            kind = NoExecutorError if death == "wrecked" else kind
         except TimeoutError:
             problem = f"it did not answer in {START_SECONDS} s"
         except OSError as error:
@@ -69,77 +82,113 @@ class Session:
         else:
             if not reply.flags & FAILED:
                 self._cpu_since_last_reading()
+                if box.on_shared_disk:
+                    self._disk = DiskWatch(box, self._is_busy, self._stop_for_disk)
                 return
             problem = f"{box.workdir}: {_text(reply.first)}"
-        of_image = f" of {box.image!r}" if box.image else ""
-        raise InfrastructureError(f"a {box.backend} sandbox{of_image} could not start: {problem}")
+        of_image = f" of {box.source.image!r}" if box.source.image else ""
+        raise kind(f"a {box.source.backend} sandbox{of_image} could not start: {problem}")
 
     async def close(self) -> None:
         if self._destruction is None:
             self._note_background_use()
-            self._destruction = asyncio.ensure_future(self.enclosure.destroy())
+            self._destruction = asyncio.ensure_future(self._destroy())
         await to_the_end(self._destruction)
 
     async def run(self, command: Command, execution: Execution) -> ExecResult:
         if command.user not in (None, "root", "0") and not self.enclosure.can_switch_user:
-            backend = self.enclosure.backend
+            backend = self.enclosure.source.backend
             raise ConfigError(f"user={command.user!r}: a {backend} sandbox has only one user")
-        if not self._running:
-            self._note_background_use()
-        self._running[execution.grant.action_id] = execution
+        granted, grant = self._placement.granted, execution.grant
+        async with self._entry:
+            if self.paused:
+                raise ConfigError("the sandbox is paused; resume it first")
+            if not granted and self._placement.has_leftovers:
+                self._note_background_use()
+            granted[grant.action_id] = grant.cores
+            self._idle.clear()
         try:
-            await self._place()
-            reply = await self._execute(command, execution)
-            return await self._interpret(reply, execution)
+            await self._placement.update()
+            return await self._interpret(await self._execute(command, execution))
         except ChannelClosedError:
             return await self._result_of_death(execution)
         finally:
-            del self._running[execution.grant.action_id]
-            # The command has its outcome by now; a broken sandbox is the next one's concern.
-            with suppress(ChannelClosedError, InfrastructureError):
-                await self._place()
+            del granted[grant.action_id]
+            if not granted:
+                self._idle.set()
+            await self._settle()
 
     async def regrant(self, execution: Execution) -> None:
         """The cores of a running command have changed. With none, it is suspended."""
-        with suppress(ChannelClosedError):
-            self._pause_if_coreless(execution)
-            await self._place()
+        if execution.grant.action_id in self._placement.granted:
+            self._placement.granted[execution.grant.action_id] = execution.grant.cores
+            with suppress(ChannelClosedError):
+                self._suspend_if_coreless(execution)
+            await self._settle()
 
-    async def write(self, path: str, data: bytes) -> None:
-        for offset in range(0, len(data) or 1, TRANSFER_CHUNK):
-            await self._transfer("write", path, offset, data[offset : offset + TRANSFER_CHUNK])
-
-    async def read(self, path: str) -> bytes:
-        limit = self.enclosure.spec.max_transfer
-        data = bytearray()
-        while len(data) <= limit:
-            chunk = await self._transfer("read", path, len(data), TRANSFER_CHUNK, limit)
-            data += chunk
-            if len(chunk) < TRANSFER_CHUNK and len(data) <= limit:
-                return bytes(data)
-        raise self._file_error(errno.EFBIG, path)
+    async def file_request(self, operation: str, path: str, *arguments: object) -> bytes:
+        reply = await self._ask(operation, _encode(path), *arguments)
+        if not reply.flags & FAILED:
+            return reply.first
+        if reply.code == errno.ENOSPC and await self._lost_to_disk(reply):
+            raise SandboxLostError("the sandbox is lost (it is over its disk limit)")
+        if reply.code == errno.EFBIG and operation == "read":
+            raise too_large(path, self.enclosure.spec.max_transfer)
+        reason = "Not a regular file" if reply.code == errno.EINVAL else os.strerror(reply.code)
+        raise blame_agent(OSError(reply.code, reason, path))
 
     async def kill_processes(self) -> None:
         with suppress(SandboxLostError):
             await self._ask("kill_all")
-            self._leftovers = False
+
+    async def set_paused(self, paused: bool) -> None:
+        async with self._entry:
+            await self._idle.wait()
+            await self._ask("pause", 0, paused)
+            self.paused = paused
+
+    @asynccontextmanager
+    async def standing_still(self) -> AsyncIterator[None]:
+        """Once running commands have ended, keep all else from running for the block."""
+        async with self._entry:
+            await self._idle.wait()
+            try:
+                await self._ask("pause", 0, True)
+                yield
+            finally:
+                with suppress(SandboxLostError, InfrastructureError):
+                    await self._ask("pause", 0, self.paused)
+
+    def _settings(self) -> dict[str, object]:
+        box = self.enclosure
+        return {
+            "env": _encode_env({**box.env, **box.spec.env}),
+            "workdir": _encode(box.workdir),
+            "user": box.user,
+            "max_output": box.spec.max_output,
+            "file_size": box.disk_limit,
+            "pids": box.spec.pids,
+            "least_free": LEAST_FREE_BYTES if box.on_shared_disk else 0,
+        }
+
+    async def _destroy(self) -> None:
+        if self._disk:
+            self._disk.stop()
+        try:
+            await self.enclosure.destroy()
+        finally:
+            await self.enclosure.source.release()
 
     async def _execute(self, command: Command, execution: Execution) -> Reply:
-        grant = execution.grant
-        env = {**thread_counts(grant.cpus), **self.enclosure.spec.env, **command.env}
-        user = command.user if self.enclosure.can_switch_user else None
-        script, cwd = _encode(command.script), _encode(command.cwd or "")
-        execution.serial, reply = self.enclosure.channel.request(
-            "run", script, cwd, _encode_env(env), user or "", command.stdin
-        )
+        execution.serial, reply = self._send(command, execution.grant)
         execution.began()
         execution.clock.start(lambda: self._kill(execution, reply))
         try:
-            self._pause_if_coreless(execution)
+            self._suspend_if_coreless(execution)
             return await asyncio.shield(reply)
         except asyncio.CancelledError:
             self._kill(execution, reply)
-            self._leftovers = True
+            self._placement.has_leftovers = True
             await to_the_end(asyncio.wait([reply]))
             raise
         finally:
@@ -149,6 +198,19 @@ class Session:
                 used = reply.result().cpu_seconds
             execution.cpu_seconds = used
 
+    def _send(self, command: Command, grant: Grant) -> tuple[int, asyncio.Future[Reply]]:
+        box, script, cwd = self.enclosure, command.script, command.cwd
+        counts = {k: v for k, v in thread_counts(grant.cpus).items() if k not in box.spec.env}
+        env = {**counts, **command.env}
+        if command.shell is not None:
+            folder = box.workdir if box.source.backend == "process" else "/tmp"
+            script, cwd = in_shell(folder, command.shell, script, cwd, env), None
+        user = command.user if box.can_switch_user else None
+        if self._disk:
+            self._disk.stir()
+        arguments = _encode(script), _encode(cwd or ""), _encode_env(env), user or ""
+        return box.channel.request("run", *arguments, command.stdin)
+
     def _kill(self, execution: Execution, reply: asyncio.Future[Reply]) -> None:
         with suppress(ChannelClosedError):
             self.enclosure.channel.request("kill", execution.serial)
@@ -156,35 +218,44 @@ class Session:
             reply.add_done_callback(lambda _: timer.cancel())
 
     def _give_up(self) -> None:
-        self.enclosure.channel.close(garbled=True)
+        self.enclosure.channel.close("its executor stopped answering")
 
-    def _pause_if_coreless(self, execution: Execution) -> None:
-        if execution.serial and execution.paused == bool(execution.grant.cores):
-            execution.paused = not execution.paused
-            self.enclosure.channel.request("pause", execution.serial, execution.paused)
+    def _stop_for_disk(self) -> None:
+        limit = format_bytes(self.enclosure.disk_limit)
+        self.enclosure.channel.close(f"it wrote more than its disk limit of {limit}")
+        # With no command running, nobody else would destroy it and so free the disk.
+        self._autopsy = self._autopsy or asyncio.ensure_future(self._find_cause())
 
-    async def _interpret(self, reply: Reply, execution: Execution) -> ExecResult:
+    def _is_busy(self) -> bool:
+        return bool(self._placement.granted) or (self._placement.has_leftovers and not self.paused)
+
+    def _suspend_if_coreless(self, execution: Execution) -> None:
+        if execution.serial and execution.suspended == bool(execution.grant.cores):
+            execution.suspended = not execution.suspended
+            self.enclosure.channel.request("pause", execution.serial, execution.suspended)
+
+    async def _interpret(self, reply: Reply) -> ExecResult:
         if reply.flags & FAILED:
-            raise ConfigError(_text(reply.first))
-        if reply.flags & WRECKED:
+            raise blame_agent(ConfigError(_text(reply.first)))
+        if reply.flags & WRECKED or await self._lost_to_disk(reply):
             return ExecResult("sandbox_lost", stderr=_text(reply.second))
-        self._leftovers = bool(reply.flags & LEFTOVERS)
+        self._placement.has_leftovers = bool(reply.flags & LEFTOVERS)
         status: Status = "exited"
         if reply.flags & KILLED:
             status = "timeout"
-        elif await self._hit_memory_limit(reply.code) and reply.code:
+        elif await self._coroner.ran_out_of_memory(reply.code):
             status = "out_of_memory"
         code = None if status == "timeout" else reply.code
         truncated = bool(reply.flags & TRUNCATED)
         return ExecResult(status, code, _text(reply.first), _text(reply.second), truncated)
 
-    async def _hit_memory_limit(self, exit_code: int) -> bool:
-        """Whether the kernel has killed anything in the sandbox since we last looked."""
-        if "memory" not in self.enclosure.cgroup.folders and exit_code != 137:
-            return False  # Asking the engine instead is slow.
-        before = self._oom_kills
-        self._oom_kills = max(before, await self.enclosure.oom_kills())
-        return self._oom_kills > before
+    async def _lost_to_disk(self, reply: Reply) -> bool:
+        """A full disk is the agent's doing only if its sandbox is over its own limit."""
+        if not (reply.flags & DISK_FULL and self._disk):
+            return False
+        if await self._disk.is_over_limit():
+            return True
+        raise InfrastructureError("the disk that sandboxes write to is full")
 
     async def _result_of_death(self, execution: Execution) -> ExecResult:
         first_to_see = self._autopsy is None
@@ -203,42 +274,24 @@ class Session:
         return await to_the_end(self._autopsy)
 
     async def _find_cause(self) -> tuple[Death, str]:
-        closed = self.enclosure.channel.closed
         if self._destruction:
             return "killed", "it was closed while in use"
-        death, evidence = await self.enclosure.cause_of_death()
-        if closed and closed.garbled:
-            death, evidence = "wrecked", "its executor stopped making sense"
-        elif (self.enclosure.cgroup.oom_kills() or 0) > self._oom_kills:
-            death = "out_of_memory"
-        self.death = death, evidence
+        self.death = await self._coroner.cause_of_death()
         with suppress(InfrastructureError):
             await self.close()
         return self.death
 
     def _fault(self, evidence: str) -> InfrastructureError:
-        backend = self.enclosure.backend
+        backend = self.enclosure.source.backend
         return InfrastructureError(f"a {backend} sandbox was stopped from outside ({evidence})")
 
-    async def _transfer(self, operation: str, path: str, *arguments: object) -> bytes:
-        reply = await self._ask(operation, _encode(path), *arguments)
-        if reply.flags & FAILED:
-            raise self._file_error(reply.code, path)
-        return reply.first
-
-    def _file_error(self, number: int, path: str) -> OSError:
-        limit = format_bytes(self.enclosure.spec.max_transfer)
-        reasons = {
-            errno.EFBIG: f"Larger than max_transfer ({limit})",
-            errno.EINVAL: "Not a regular file",
-        }
-        return blame_agent(OSError(number, reasons.get(number) or os.strerror(number), path))
-
     async def _ask(self, operation: str, *arguments: object) -> Reply:
-        self._transfers += 1
+        self._placement.requests_in_flight += 1
         timer = asyncio.get_running_loop().call_later(ANSWER_SECONDS, self._give_up)
         try:
-            await self._place()
+            if self._disk:
+                self._disk.stir()
+            await self._placement.update()
             return await self.enclosure.channel.call(operation, *arguments)
         except ChannelClosedError:
             death, evidence = await self._examine()
@@ -247,35 +300,13 @@ class Session:
             raise SandboxLostError(f"the sandbox is lost ({evidence})") from None
         finally:
             timer.cancel()
-            self._transfers -= 1
-            with suppress(ChannelClosedError, InfrastructureError):
-                await self._place()
+            self._placement.requests_in_flight -= 1
+            await self._settle()
 
-    async def _place(self) -> None:
-        """Put the sandbox on its commands' cores, or with none running, behind everyone else."""
-        box = self.enclosure
-        async with self._placing:
-            if box.channel.closed:
-                raise box.channel.closed
-            granted = {core for each in self._running.values() for core in each.grant.cores}
-            # The executor shares the sandbox's priority, and must stay quick to move files.
-            low_priority = not granted and self._leftovers and not self._transfers
-            placement = granted or box.cores, low_priority
-            needless = box.cpu.costly and not granted and not self._leftovers
-            if placement == self._placement or needless:
-                return
-            self._placement = None
-            try:
-                await box.cpu.confine(*placement)
-            except (OSError, InfrastructureError) as error:
-                await self._raise_if_dying()
-                raise InfrastructureError(f"could not set a sandbox's cores: {error}") from error
-            self._placement = placement
-
-    async def _raise_if_dying(self) -> None:
-        """A container's cgroup goes before its connection does."""
-        async with asyncio.timeout(ANSWER_SECONDS):
-            await self.enclosure.channel.call("kill", 0)
+    async def _settle(self) -> None:
+        # The request has its outcome by now; a broken sandbox is the next one's concern.
+        with suppress(ChannelClosedError, InfrastructureError):
+            await self._placement.update()
 
     def _note_background_use(self) -> None:
         if (used := self._cpu_since_last_reading()) is not None:

@@ -109,7 +109,7 @@ class ReserveScheduler(_Baseline):
 
     def _grant(self, candidate: Candidate, now: float) -> Grant:
         grant, request = super()._grant(candidate, now), candidate.waiter.request
-        if request.is_sandbox:
+        if request.is_sandbox and not request.spare:
             self._join(request, grant.node)
             self._serve()
         elif request.needs.cpu:

@@ -75,6 +75,9 @@ class Line:
     def waits_for(self, action_id: str) -> str | None:
         return self._lanes[self._lane_key[action_id]].waits_for
 
+    def is_short_of(self, resource: str) -> bool:
+        return any(lane.waits_for == resource for lane in self._lanes.values())
+
     def wanting(self, resource: str, node: str) -> Iterator[Waiter]:
         """Those that wait for a node's resource, oldest first."""
         lanes = [lane for lane in self._lanes.values() if (resource, node) in lane.claims]

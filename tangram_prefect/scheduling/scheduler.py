@@ -74,6 +74,9 @@ class Scheduler:
             return self._line.waits_for(request_id)
         return MEMORY if request_id in self._gate.waiting else None
 
+    def memory_is_short(self) -> bool:
+        return bool(self._gate.waiting) or self._line.is_short_of(MEMORY)
+
     def _why_never(self, request: Request) -> str | None:
         return self.ledger.why_never(request)
 

@@ -71,6 +71,7 @@ TABLES = {
         "ended_at": TIME,
         "queue_s": "DOUBLE",
         "start_s": "DOUBLE",
+        "boot_s": "DOUBLE",
         "memory_bytes": "BIGINT",
         "background_cpu_seconds": "DOUBLE",
         "node": "VARCHAR",

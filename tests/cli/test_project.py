@@ -59,7 +59,7 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
         wheel.extractall(tmp_path / "site")
     # With -S the editable install is out of sight, and only its dependencies are put back.
     program = (
-        f"import sys; sys.path += {[str(tmp_path / 'site'), *site.getsitepackages()]}; "
+        f"import sys; sys.path[:0] = {[str(tmp_path / 'site'), *site.getsitepackages()]}; "
         "from tangram_prefect.cli import main; print(main.__file__, file=sys.stderr); "
         "sys.exit(main.main(['demo', '--json']))"
     )

@@ -10,7 +10,8 @@ from tangram_prefect import InfrastructureError
 from tangram_prefect.managers.cgroups import delegated
 from tangram_prefect.managers.machine import usable_cpus
 from tangram_prefect.sandbox import bubblewrap
-from tangram_prefect.sandbox.engine import BASE_IMAGE, Engine
+from tangram_prefect.sandbox.engine import Engine
+from tangram_prefect.sandbox.images import BASE_IMAGE
 
 ROOT = Path(__file__).parents[2]
 

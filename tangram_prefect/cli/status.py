@@ -1,0 +1,85 @@
+"""`tangram status` and `tangram clean`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rich.table import Table
+
+from ..errors import InfrastructureError
+from ..scheduling.resources import format_bytes
+from ..units import format_cores
+from .output import JsonFlag, Report, table
+
+MAX_ROWS_SHOWN = 40
+
+
+def status(*, json: JsonFlag = False) -> Report:
+    """Show who holds what, and what waits and why, in each pool that uses this TANGRAM_HOME."""
+    from ..pool.status import ask_pools
+
+    pools = list(ask_pools())
+    parts = [part for pool in pools for part in _describe(pool)]
+    return Report({"pools": pools}, parts or ["No pool is running."])
+
+
+def clean(*, json: JsonFlag = False) -> Report:
+    """Remove what dead processes have left. Nothing of a live one's is touched."""
+    from ..managers import cgroups
+    from ..pool.status import clear_abandoned
+    from ..sandbox import scratch
+    from ..sandbox.engine import Engine
+    from ..telemetry.schema import tangram_home
+    from ..telemetry.store import compact
+
+    cleared: dict[str, Any] = {"cgroups": cgroups.clear_abandoned()}
+    cleared["folders"] = scratch.clear_abandoned()
+    clear_abandoned()
+    compact(tangram_home())
+    try:
+        cleared["docker"] = Engine().cleared
+        docker = f"{cleared['docker']} containers and snapshots"
+    except InfrastructureError:
+        cleared["docker"], docker = None, "nothing in Docker, as no engine answers"
+    removed = f"Removed {cleared['cgroups']} cgroups, {cleared['folders']} folders and {docker}."
+    return Report(cleared, [removed])
+
+
+def _describe(pool: dict[str, Any]) -> Iterator[Table | str]:
+    if "error" in pool:
+        yield f"Pool of process {pool['pid']}: {pool['error']}."
+        return
+    memory = format_bytes(pool["memory_bytes"])
+    yield f"Pool of process {pool['pid']}: {pool['cpus']} cpus, {memory}, {pool['scheduler']}"
+    running = [
+        (each["name"], _holdings(each), f"{each['held_s']:.1f} s", each["trajectory"] or "")
+        for each in pool["running"]
+    ]
+    sandboxes = [
+        (s["id"], s["backend"], s["state"], format_bytes(s["memory_bytes"]), s["trajectory"] or "")
+        for s in pool["sandboxes"]
+    ]
+    waiting = [
+        (each["name"], str(each["count"]), each["waits_for"], f"{each['longest_s']:.1f} s")
+        for each in pool["waiting"]
+    ]
+    yield from _section(running, ("running", "holds", "for", "trajectory"))
+    yield from _section(sandboxes, ("sandbox", "backend", "state", "reserved", "trajectory"))
+    yield from _section(waiting, ("waiting", "count", "waits for", "longest"))
+    yield ""
+
+
+def _section(rows: list[Any], header: tuple[str, ...]) -> Iterator[Table | str]:
+    if rows:
+        yield from ("", table(rows[:MAX_ROWS_SHOWN], header))
+    if len(rows) > MAX_ROWS_SHOWN:
+        yield f"and {len(rows) - MAX_ROWS_SHOWN} more; --json gives all."
+
+
+def _holdings(action: dict[str, Any]) -> str:
+    parts = [
+        action["cores"] and f"cores {format_cores(action['cores'])}",
+        action["devices"] and f"GPUs {format_cores(action['devices'])}",
+        action["memory_bytes"] and format_bytes(action["memory_bytes"]),
+        *(f"api:{name}" for name in action["apis"]),
+    ]
+    return "; ".join(filter(None, parts))

@@ -1,0 +1,104 @@
+"""The warm pool: sandboxes started ahead of need, on memory that nobody is waiting for."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..context import new_id
+from ..errors import ConfigError, InfrastructureError
+from ..notices import tell_once
+from ..sandbox.messages import SandboxSpec
+from ..scheduling.events import Origin, Request
+from .dispatcher import Dispatcher
+from .keeper import Keeper, NoRoomError
+
+# A start is heavy, and whoever has just taken a spare is about to run a command.
+REFILL_DELAY_SECONDS = 0.05
+
+Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
+
+
+@dataclass
+class _Stock:
+    request: Request
+    spec: SandboxSpec
+    wanted: int = 0
+    ready: deque[str] = field(default_factory=deque)
+    starting: set[asyncio.Task[None]] = field(default_factory=set)
+    failure: Exception | None = None
+
+
+class Spares:
+    def __init__(self, keeper: Keeper, dispatcher: Dispatcher, spawn: Spawn) -> None:
+        self._keeper, self._dispatcher, self._spawn = keeper, dispatcher, spawn
+        self._stocks: dict[object, _Stock] = {}
+        self._evicting = False
+
+    async def keep(self, request: Request, spec: SandboxSpec, count: int) -> int:
+        """Returns how many are ready, once no more can be started."""
+        origin = Origin(request.origin.owner, request.origin.run_id)
+        template = replace(request, origin=origin, spare=True, parent=None, holding=())
+        stock = self._stocks.setdefault(_key(request, spec), _Stock(template, spec))
+        stock.wanted, stock.failure = count, None
+        self.refill()
+        while stock.starting:
+            await asyncio.wait(stock.starting)
+        while len(stock.ready) > stock.wanted:
+            await self._keeper.close(stock.ready.pop())
+        if stock.failure:
+            stock.wanted = 0
+            raise stock.failure
+        return len(stock.ready)
+
+    def take(self, request: Request, spec: SandboxSpec) -> str | None:
+        stock = self._stocks.get(_key(request, spec)) if self._stocks else None
+        if stock is None:
+            return None
+        asyncio.get_running_loop().call_later(REFILL_DELAY_SECONDS, self.refill)
+        while stock.ready:
+            if self._keeper.describe(spare := stock.ready.popleft()).state == "running":
+                return spare
+            self._spawn(self._keeper.close(spare))
+        return None
+
+    def refill(self) -> None:
+        for stock in self._stocks.values():
+            for _ in range(stock.wanted - len(stock.ready) - len(stock.starting)):
+                if self._dispatcher.memory_is_short() or self._dispatcher.closed:
+                    return
+                stock.starting.add(task := self._spawn(self._start(stock)))
+                task.add_done_callback(stock.starting.discard)
+
+    def make_room(self) -> None:
+        if self._stocks and not self._evicting:
+            self._evicting = True
+            self._spawn(self._evict())
+
+    async def _start(self, stock: _Stock) -> None:
+        request = replace(stock.request, id=new_id())
+        try:
+            await self._keeper.open(request, stock.spec)
+        except NoRoomError:
+            pass
+        except (ConfigError, InfrastructureError) as error:
+            stock.failure = error
+            tell_once(f"A warm sandbox could not start: {error}")
+        else:
+            stock.ready.append(request.id)
+            self.make_room()
+
+    async def _evict(self) -> None:
+        try:
+            while self._dispatcher.memory_is_short():
+                fullest = max(self._stocks.values(), key=lambda stock: len(stock.ready))
+                if not fullest.ready:
+                    return
+                await self._keeper.close(fullest.ready.pop())
+        finally:
+            self._evicting = False
+
+
+def _key(request: Request, spec: SandboxSpec) -> object:
+    return repr(spec), request.needs.memory

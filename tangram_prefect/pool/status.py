@@ -1,0 +1,116 @@
+"""Who holds what, and what waits and why. Each pool tells it on a socket under TANGRAM_HOME."""
+
+import asyncio
+import json
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from ..notices import tell_once
+from ..owner import current_owner, is_dead
+from ..telemetry.schema import tangram_home
+from .dispatcher import Dispatcher
+from .keeper import Keeper
+
+_ANSWER_SECONDS = 10
+
+
+def describe_pool(dispatcher: Dispatcher, keeper: Keeper) -> dict[str, Any]:
+    now, running = time.monotonic(), []
+    waiting: dict[tuple[str, str], dict[str, Any]] = {}
+    for ticket, cause in dispatcher.survey():
+        request, grant = ticket.request, ticket.grant
+        if cause:
+            oldest = {"longest_s": now - ticket.submitted_at, "count": 0}
+            kind = {"name": request.name, "waits_for": cause}
+            waiting.setdefault((request.name, cause), {**kind, **oldest})["count"] += 1
+        elif grant and not request.is_sandbox:
+            running.append(
+                {
+                    "action_id": request.id,
+                    "name": request.name,
+                    "run_id": request.origin.run_id,
+                    "trajectory": request.origin.trajectory,
+                    "cores": grant.cores,
+                    "devices": grant.devices,
+                    "memory_bytes": grant.memory_bytes,
+                    "apis": dict(request.needs.apis),
+                    "held_s": now - (ticket.granted_at or now),
+                }
+            )
+    shown = ("id", "backend", "image", "state", "trajectory", "memory_bytes")
+    sandboxes = [
+        {**{name: getattr(info, name) for name in shown}, **({"state": "warm"} if spares else {})}
+        for spares in (False, True)
+        for info in keeper.describe_all(spares)
+    ]
+    return {"running": running, "sandboxes": sandboxes, "waiting": list(waiting.values())}
+
+
+class StatusSocket(asyncio.Protocol):
+    """It reads nothing: whoever connects is sent the status. Only the pool's user can."""
+
+    def __init__(self, describe: Callable[[], dict[str, Any]]) -> None:
+        self._describe = describe
+        self._path = _folder() / f"{current_owner()}-{os.urandom(2).hex()}"
+        self._server: asyncio.Server | None = None
+
+    async def open(self) -> None:
+        try:
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            clear_abandoned()
+            with _address(self._path) as address:
+                self._server = await asyncio.get_running_loop().create_unix_server(
+                    lambda: self, address
+                )
+        except OSError as error:
+            tell_once(f"`tangram status` will not see this pool: {error}")
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+            self._path.unlink(missing_ok=True)
+
+    def connection_made(self, transport: Any) -> None:
+        transport.write(json.dumps({"pid": os.getpid(), **self._describe()}).encode())
+        transport.close()
+
+
+def ask_pools() -> Iterator[dict[str, Any]]:
+    for path in sorted(_folder().glob("*")):
+        owner = path.name.partition("-")[0]
+        with socket.socket(socket.AF_UNIX) as connection, _address(path) as address:
+            connection.settimeout(_ANSWER_SECONDS)
+            try:
+                connection.connect(address)
+                yield json.loads(connection.makefile("rb").read())
+            except TimeoutError:
+                yield {"pid": int(owner.split(".")[3]), "error": "it does not answer"}
+            except (OSError, ValueError):
+                continue  # It has gone, or is on another machine that shares this home.
+
+
+def clear_abandoned() -> None:
+    for path in _folder().glob("*"):
+        if is_dead(path.name.partition("-")[0]):
+            with suppress(OSError):
+                path.unlink()
+
+
+def _folder() -> Path:
+    return tangram_home() / "pools"
+
+
+@contextmanager
+def _address(path: Path) -> Iterator[str]:
+    """A socket's path can be only 107 bytes long, so we reach it through its open folder."""
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        yield f"/proc/self/fd/{folder}/{path.name}" if sys.platform == "linux" else str(path)
+    finally:
+        os.close(folder)

@@ -1,0 +1,67 @@
+"""The sandbox's methods for sync code."""
+
+from collections.abc import Callable, Coroutine
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from ..loops import block_on
+from ..pool.in_process import check_may_block
+from ..scheduling.resources import CPU
+from .handle import Sandbox, Snapshot
+from .messages import SandboxInfo
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _blocking(
+    method: Callable[Concatenate[Sandbox, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["BlockingSandbox", P], T]:
+    @wraps(method)
+    def call(self: "BlockingSandbox", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if method is Sandbox.exec:
+            check_may_block("a command", frozenset({CPU}))
+        return block_on(method(self._sandbox, *args, **kwargs))
+
+    return call
+
+
+class BlockingSandbox:
+    """What `with Sandbox()` gives. `Sandbox` documents each method."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox = sandbox
+        self.id, self.backend, self.workdir = sandbox.id, sandbox.backend, sandbox.workdir
+
+    exec = _blocking(Sandbox.exec)
+    write = _blocking(Sandbox.write)
+    read = _blocking(Sandbox.read)
+    upload = _blocking(Sandbox.upload)
+    download = _blocking(Sandbox.download)
+    kill_processes = _blocking(Sandbox.kill_processes)
+    pause = _blocking(Sandbox.pause)
+    resume = _blocking(Sandbox.resume)
+    kill = _blocking(Sandbox.kill)
+
+    def snapshot(self) -> Snapshot:
+        return block_on(self._sandbox.snapshot())
+
+    @classmethod
+    def create(cls, **settings: Any) -> "BlockingSandbox":
+        return cls(block_on(Sandbox.create(**settings)))
+
+    @classmethod
+    def get(cls, sandbox_id: str) -> "BlockingSandbox":
+        return cls(block_on(Sandbox.get(sandbox_id)))
+
+    @staticmethod
+    def prefetch(*images: str, backend: str = "auto") -> None:
+        block_on(Sandbox.prefetch(*images, backend=backend))
+
+    @staticmethod
+    def keep_warm(count: int, **settings: Any) -> int:
+        return block_on(Sandbox.keep_warm(count, **settings))
+
+    @staticmethod
+    def list() -> list[SandboxInfo]:
+        return block_on(Sandbox.list())

@@ -1,0 +1,58 @@
+"""Holds a sandbox to its disk limit where the file system has no quota to do that."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from ..errors import InfrastructureError
+from .backend import Enclosure
+from .channel import ChannelClosedError
+
+POLL_SECONDS = 0.25
+# Others deleting files can mask a sandbox's writing, so a busy one is measured this often anyway.
+MEASURE_SECONDS = 30
+
+
+class DiskWatch:
+    """Measuring walks all that the sandbox has written. So we poll the disk's free space, and
+    measure only once that has fallen by as much as the sandbox has left."""
+
+    def __init__(
+        self, box: Enclosure, is_busy: Callable[[], bool], on_excess: Callable[[], object]
+    ) -> None:
+        self._box, self._is_busy, self._on_excess = box, is_busy, on_excess
+        self._stirred = asyncio.Event()
+        self._used = 0
+        self._task = asyncio.ensure_future(self._watch())
+
+    def stir(self) -> None:
+        self._stirred.set()
+
+    def stop(self) -> None:
+        self._task.cancel()
+
+    async def is_over_limit(self) -> bool:
+        self._used = await self._box.disk_used()
+        if over := self._used > self._box.disk_limit:
+            self._on_excess()
+        return over
+
+    async def _watch(self) -> None:
+        with suppress(ChannelClosedError):
+            free, fallen, measured_at = await self._free_space(), 0, time.monotonic()
+            while await self._stirred.wait():
+                await asyncio.sleep(POLL_SECONDS)
+                if not self._is_busy():
+                    self._stirred.clear()
+                before, free = free, await self._free_space()
+                fallen += max(0, before - free)
+                overdue = time.monotonic() - measured_at > MEASURE_SECONDS
+                if self._used + fallen > self._box.disk_limit or (overdue and fallen):
+                    with suppress(InfrastructureError):
+                        await self.is_over_limit()
+                        fallen, measured_at = 0, time.monotonic()
+
+    async def _free_space(self) -> int:
+        answer = (await self._box.channel.call("free_space")).first
+        return int(answer) if answer.isdigit() and len(answer) < 30 else 0

@@ -1,0 +1,81 @@
+"""Keeps the executor out of its commands' reach, though they run as the same user.
+
+As process 1 it ignores their signals. The rest is done here.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import resource
+import struct
+import sys
+
+LINUX = sys.platform == "linux"
+
+PR_SET_DUMPABLE, PR_SET_SECCOMP, PR_SET_CHILD_SUBREAPER = 4, 22, 36
+SECCOMP_MODE_FILTER = 2
+# prlimit64 in each ABI that a machine can run.
+PRLIMIT_CALLS = {"x86_64": (302, 302 | 0x40000000, 340), "aarch64": (261, 369)}
+
+
+class Guard:
+    def __init__(self) -> None:
+        try:
+            self._oom_score = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
+        except OSError:
+            self._oom_score = -1
+        if LINUX:
+            import ctypes
+
+            prctl = ctypes.CDLL(None).prctl
+            # No ptrace, and no way into our memory or our channel through /proc.
+            prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)
+            prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+            if os.getpid() == 1 and os.uname().machine in PRLIMIT_CALLS:
+                program = _forbid_prlimit_on_us(PRLIMIT_CALLS[os.uname().machine])
+                buffer = ctypes.create_string_buffer(program)
+                header = struct.pack("HP", len(program) // 8, ctypes.addressof(buffer))
+                prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, header, 0, 0)
+
+    def offer_to_oom_killer(self, offered: bool) -> None:
+        """A child inherits this, so that at the memory limit the kernel kills it and not us."""
+        try:
+            os.write(self._oom_score, b"1000" if offered else b"0")
+        except OSError:
+            pass
+
+
+def set_limits(file_size: int, pids: int) -> None:
+    if file_size:
+        _lower(resource.RLIMIT_FSIZE, file_size)
+    # A dump would go to the host's handler, or fill the disk.
+    _lower(resource.RLIMIT_CORE, 0)
+    # We keep two pipes open for each command that leaves something running.
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    wanted = max(4096, 4 * pids)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+
+
+def _lower(limit: int, value: int) -> None:
+    hard = resource.getrlimit(limit)[1]
+    value = value if hard < 0 else min(value, hard)
+    resource.setrlimit(limit, (value, value))
+
+
+def _forbid_prlimit_on_us(calls: tuple[int, ...]) -> bytes:
+    """A seccomp filter. With a CPU limit of zero, an agent could have the kernel kill us, which
+    would look like a fault from outside and spare it a score."""
+    load, if_equal, verdict = 0x20, 0x15, 0x06
+    call_number, first_argument = 0, 16
+    allow, refuse = 0x7FFF0000, 0x00050000 | errno.EPERM
+    program = [(load, 0, 0, call_number)]
+    program += [(if_equal, len(calls) - index, 0, call) for index, call in enumerate(calls)]
+    program += [
+        (verdict, 0, 0, allow),
+        (load, 0, 0, first_argument),
+        (if_equal, 0, 1, 1),
+        (verdict, 0, 0, refuse),
+        (verdict, 0, 0, allow),
+    ]
+    return b"".join(struct.pack("HBBI", *instruction) for instruction in program)

@@ -1,0 +1,160 @@
+"""Starting a command, and finding every process that it has started."""
+
+from __future__ import annotations
+
+import _signal as signal  # type: ignore[import-not-found]
+import os
+import resource
+import time
+
+from .guard import LINUX
+from .users import User
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+CANNOT_RUN = 126
+# Linux ignores this limit, yet it is inherited through setsid, double forks and `env -i`. So we
+# set it to a command's serial, and later know that command's processes by it.
+RLIMIT_LOCKS = 10
+
+
+def spawn(argv: Any, env: Any, streams: list[int], user: User, mark: int) -> int:
+    if LINUX:
+        try:
+            resource.setrlimit(RLIMIT_LOCKS, (mark, resource.getrlimit(RLIMIT_LOCKS)[1]))
+        except (OSError, ValueError):
+            pass  # Its session and its ancestry still tell most of a command's processes.
+    # Python ignores SIGPIPE, which is undone here, and SIGXFSZ, which is not: at the disk limit
+    # a write should fail, as on a full disk.
+    if user.ids is None and hasattr(os, "posix_spawn"):
+        moves = [(os.POSIX_SPAWN_DUP2, source, target) for target, source in enumerate(streams)]
+        return os.posix_spawn(
+            argv[0], argv, env, file_actions=moves, setsid=True, setsigdef=[signal.SIGPIPE]
+        )
+    pid = os.fork()
+    if pid:
+        return pid
+    try:
+        os.setsid()
+        for target, source in enumerate(streams):
+            os.dup2(source, target)
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        user.become()
+        os.execve(argv[0], argv, env)
+    except BaseException as error:
+        os.write(2, why_not_started(error))
+    finally:
+        os._exit(CANNOT_RUN)
+
+
+def why_not_started(error: BaseException) -> bytes:
+    return ("the command could not start: %s\n" % error).encode(errors="replace")
+
+
+class Family:
+    """What one command has started, or with no command given, all but ourselves."""
+
+    def __init__(self, leader: int = 0, mark: int = 0) -> None:
+        self._leader, self._mark = leader, mark
+
+    def members(self) -> set[int]:
+        if not LINUX:
+            return {-self._leader} if self._leader else set()
+        children, sessions, dead = _process_table()
+        found = _descendants(children, children.get(os.getpid(), []))
+        if self._leader:
+            ours = [p for p in found if sessions[p] == self._leader or _mark_of(p) == self._mark]
+            found = _descendants(children, ours)
+        return found - dead
+
+    def freeze(self) -> set[int]:
+        """Stop processes until no new one appears, so that forking cannot outrun us."""
+        # Most of them at a stroke first, or a thousand busy ones would starve our search.
+        if self._leader or os.getpid() == 1:
+            _send({-(self._leader or 1)}, signal.SIGSTOP)
+        stopped: set[int] = set()
+        while True:
+            fresh = self.members() - stopped
+            if not fresh:
+                return stopped
+            _send(fresh, signal.SIGSTOP)
+            stopped |= fresh
+
+    def thaw(self) -> None:
+        _send(self.members(), signal.SIGCONT)
+
+    def kill(self) -> None:
+        """Return once they are all dead. If that never happens, the host destroys the sandbox."""
+        while has_children():
+            doomed = self.freeze()
+            _send(doomed, signal.SIGKILL)
+            if not doomed or not LINUX:
+                return
+            time.sleep(0.001)
+
+    def pin(self, cores: list[int]) -> None:
+        for pid in self.members() if has_children() else ():
+            try:
+                for thread in os.listdir("/proc/%d/task" % pid):
+                    os.sched_setaffinity(int(thread), cores)
+            except OSError:
+                pass  # It has just exited.
+
+
+def has_children() -> bool:
+    """Every orphan becomes our child, so without one there is nothing else in the sandbox."""
+    if not LINUX:
+        return True
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _process_table() -> tuple[dict[int, list[int]], dict[int, int], set[int]]:
+    """Each process's children, each one's session, and those that are already dead."""
+    children: dict[int, list[int]] = {}
+    sessions, dead = {}, set()
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        fields = _read_proc(int(name), "stat").rpartition(b")")[2].split()
+        if fields:
+            children.setdefault(int(fields[1]), []).append(int(name))
+            sessions[int(name)] = int(fields[3])
+            # A process whose first thread has exited shows as a zombie while the others run.
+            if fields[0] in (b"Z", b"X") and int(fields[17]) <= 1:
+                dead.add(int(name))
+    return children, sessions, dead
+
+
+def _descendants(children: dict[int, list[int]], roots: list[int]) -> set[int]:
+    found, frontier = set(), list(roots)
+    while frontier:
+        pid = frontier.pop()
+        if pid not in found:
+            found.add(pid)
+            frontier += children.get(pid, [])
+    return found
+
+
+def _mark_of(pid: int) -> int | None:
+    words = _read_proc(pid, "limits").partition(b"Max file locks")[2].split()
+    return int(words[0]) if words and words[0].isdigit() else None
+
+
+def _read_proc(pid: int, name: str) -> bytes:
+    try:
+        with open("/proc/%d/%s" % (pid, name), "rb", buffering=0) as file:
+            return file.read(8192)
+    except OSError:
+        return b""
+
+
+def _send(pids: set[int], number: int) -> None:
+    for pid in pids:
+        try:
+            os.kill(pid, number)
+        except OSError:
+            pass

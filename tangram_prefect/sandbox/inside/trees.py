@@ -1,0 +1,189 @@
+"""Files and folders as a stream of records. Both the executor and the host pack and unpack it.
+
+Packing never follows a link. Unpacking trusts nothing in the stream, and never writes through one.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+import struct
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+# Kind, mode, modification time, and the lengths of the relative path and the data that follow.
+RECORD = struct.Struct("!BHqHI")
+FOLDER, FILE, MORE, LINK = range(4)
+
+PIECE = 1 << 18
+MAX_ENTRIES = 200_000
+
+
+def open_regular(path: bytes, flags: int) -> Any:
+    """A pipe or a device in a file's place must not make us wait, or read without end."""
+    descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o644)
+    mode = os.fstat(descriptor).st_mode
+    if not stat.S_ISREG(mode):
+        os.close(descriptor)
+        raise OSError(errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL, "Not a regular file")
+    return open(descriptor, "wb" if flags & os.O_WRONLY else "rb")
+
+
+def pack(root: bytes, skip_mounts: bool = False) -> Iterator[bytes]:
+    """Sockets, pipes and devices are left out."""
+    top = os.stat(root)
+    pending = [b""]
+    while pending:
+        name = pending.pop()
+        path = os.path.join(root, name) if name else root
+        try:
+            found = os.lstat(path) if name else top
+        except FileNotFoundError:
+            continue
+        if skip_mounts and found.st_dev != top.st_dev:
+            continue
+        if stat.S_ISDIR(found.st_mode):
+            yield _record(FOLDER, name, found)
+            pending += [os.path.join(name, entry) for entry in sorted(os.listdir(path))]
+        elif stat.S_ISLNK(found.st_mode):
+            yield _record(LINK, name, found, os.readlink(path))
+        elif stat.S_ISREG(found.st_mode) or not name:
+            with open_regular(path, os.O_RDONLY | (os.O_NOFOLLOW if name else 0)) as file:
+                yield _record(FILE, name, found, file.read(PIECE) or b"")
+                for piece in iter(lambda: file.read(PIECE) or b"", b""):
+                    yield _record(MORE, b"", found, piece)
+
+
+def take(records: Iterator[bytes], size: int) -> bytes:
+    """The next records, up to `size` bytes. Empty at the end."""
+    batch = bytearray()
+    for record in records:
+        batch += record
+        if len(batch) > size - 2 * PIECE:
+            break
+    return bytes(batch)
+
+
+def _record(kind: int, name: bytes, found: os.stat_result, data: bytes = b"") -> bytes:
+    modified = max(0, min(found.st_mtime_ns, 2**63 - 1))
+    return RECORD.pack(kind, found.st_mode & 0o1777, modified, len(name), len(data)) + name + data
+
+
+def stays_inside(name: bytes, target: bytes) -> bool:
+    """Whether a link resolves within its tree, provided that all the tree's other links do.
+
+    A ".." after a name is refused, because that name might itself be a link.
+    """
+    parts = [part for part in target.split(b"/") if part not in (b"", b".")]
+    ups = parts.count(b"..")
+    leading = parts[:ups] == [b".."] * ups
+    return not target.startswith(b"/") and leading and ups <= name.count(b"/")
+
+
+class Unpacker:
+    def __init__(self, root: bytes, all_links: bool, owner: tuple[int, int] | None = None) -> None:
+        self.skipped: list[bytes] = []
+        self._root, self._all_links, self._owner = root, all_links, owner
+        self._buffer = bytearray()
+        self._seen: set[bytes] = set()
+        self._folders: dict[bytes, tuple[int, int] | None] = {}
+        self._file: Any = None
+        self._destination = b""
+        self._attributes = (0, 0)
+
+    def feed(self, data: bytes) -> None:
+        self._buffer += data
+        start = 0
+        while len(self._buffer) - start >= RECORD.size:
+            kind, mode, modified, name_size, data_size = RECORD.unpack_from(self._buffer, start)
+            middle = start + RECORD.size + name_size
+            if data_size > PIECE:
+                raise _damaged()
+            if len(self._buffer) < middle + data_size:
+                break
+            name = bytes(self._buffer[start + RECORD.size : middle])
+            start = middle + data_size
+            self._add(kind, name, (mode & 0o1777, modified), bytes(self._buffer[middle:start]))
+        del self._buffer[:start]
+
+    def finish(self) -> None:
+        if self._buffer:
+            raise _damaged()
+        self._close_file()
+        # Children first, as a folder's mode may forbid changing them.
+        for name, attributes in reversed(list(self._folders.items())):
+            if attributes:
+                self._apply(os.path.join(self._root, name), attributes)
+
+    def abandon(self) -> None:
+        """Remove a file that is half written. Whatever it was to replace is still there."""
+        if self._file:
+            file, self._file = self._file, None
+            os.unlink(file.name)
+            try:
+                file.close()
+            except OSError:
+                pass
+
+    def _add(self, kind: int, name: bytes, attributes: tuple[int, int], data: bytes) -> None:
+        if kind == MORE and self._file:
+            self._file.write(data)
+            return
+        self._close_file()
+        path = self._checked_path(name)
+        if kind == FOLDER:
+            self._add_folder(name, path, attributes)
+        elif kind == FILE:
+            scratch = os.path.join(os.path.dirname(path), b".part-" + os.urandom(8).hex().encode())
+            self._file = open(scratch, "xb")  # noqa: SIM115
+            self._destination, self._attributes = path, attributes
+            self._file.write(data)
+        elif kind != LINK or not name or not data or b"\0" in data:
+            raise _damaged()
+        elif self._all_links or stays_inside(name, data):
+            if os.path.lexists(path):
+                os.unlink(path)
+            os.symlink(data, path)
+        else:
+            self.skipped.append(name)
+
+    def _checked_path(self, name: bytes) -> bytes:
+        """Its parent must be a folder that this stream has made, and so cannot be a link."""
+        parent, _, last = name.rpartition(b"/")
+        plain = last not in (b"", b".", b"..") and b"\0" not in last and name[:1] != b"/"
+        if name in self._seen or (name and not (plain and parent in self._folders)):
+            raise _damaged()
+        if len(self._seen) >= MAX_ENTRIES:
+            raise OSError(errno.EFBIG, "More than %d files" % MAX_ENTRIES)
+        self._seen.add(name)
+        return os.path.join(self._root, name) if name else self._root
+
+    def _add_folder(self, name: bytes, path: bytes, attributes: tuple[int, int]) -> None:
+        if name and (os.path.islink(path) or os.path.isfile(path)):
+            os.unlink(path)
+        existed = os.path.isdir(path)
+        if not existed:
+            os.mkdir(path, 0o700)
+        # A folder that was there before keeps its own mode.
+        self._folders[name] = None if existed else attributes
+
+    def _close_file(self) -> None:
+        if self._file:
+            self._file.close()
+            self._apply(self._file.name, self._attributes)
+            os.replace(self._file.name, self._destination)
+            self._file = None
+
+    def _apply(self, path: bytes, attributes: tuple[int, int]) -> None:
+        if self._owner:
+            os.chown(path, *self._owner)
+        os.utime(path, ns=(attributes[1], attributes[1]))
+        os.chmod(path, attributes[0])
+
+
+def _damaged() -> OSError:
+    return OSError(errno.EBADMSG, "The sandbox sent a damaged listing")

@@ -1,0 +1,46 @@
+"""Docker's `user[:group]`, looked up without loading any of the sandbox's libraries."""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from .trees import open_regular
+
+
+class User:
+    def __init__(self, spec: str) -> None:
+        name, _, group = (spec or str(os.getuid())).partition(":")
+        accounts = _table(b"/etc/passwd", 7)
+        account = next((row for row in accounts if name in (row[0], row[2])), None)
+        if account is None and not name.isdigit():
+            raise OSError(errno.EINVAL, "the sandbox has no user %a" % name)
+        login, _, uid, gid, _, home, _ = account or ["", "", name, "0", "", "/", ""]
+        groups = _table(b"/etc/group", 4) if spec else []
+        self.groups = [int(row[2]) for row in groups if login and login in row[3].split(",")]
+        if group:
+            gid = next((row[2] for row in groups if row[0] == group), group)
+            self.groups = []
+        if not gid.isdigit():
+            raise OSError(errno.EINVAL, "the sandbox has no group %a" % gid)
+        self.home = os.fsencode(home)
+        # None if that is who we are already.
+        self.ids: tuple[int, int] | None = (int(uid), int(gid))
+        if not spec or self.ids == (os.getuid(), os.getgid()):
+            self.ids = None
+
+    def become(self) -> None:
+        if self.ids:
+            os.setgroups(self.groups)
+            os.setgid(self.ids[1])
+            os.setuid(self.ids[0])
+
+
+def _table(path: bytes, columns: int) -> list[list[str]]:
+    try:
+        with open_regular(path, os.O_RDONLY) as file:
+            lines = file.read(1 << 20).decode(errors="replace").splitlines()
+    except OSError:
+        return []
+    rows = (line.split(":") for line in lines)
+    return [row for row in rows if len(row) == columns and row[2].isdigit()]

@@ -1,0 +1,29 @@
+"""Requests are marshalled tuples. Replies are a fixed header and raw bytes, as the host trusts
+nothing that comes out of a sandbox."""
+
+from __future__ import annotations
+
+import os
+import struct
+
+REQUEST = struct.Struct("!I")
+# Serial, flags, exit code or errno, CPU seconds, and the lengths of two parts that follow.
+REPLY = struct.Struct("!IBidII")
+FAILED, KILLED, TRUNCATED, LEFTOVERS, WRECKED, DISK_FULL = 1, 2, 4, 8, 16, 32
+
+# The most file data in one message.
+TRANSFER_CHUNK = 1 << 20
+
+
+def reply(
+    serial: int,
+    flags: int = 0,
+    code: int = 0,
+    first: bytes = b"",
+    second: bytes = b"",
+    cpu: float = 0.0,
+) -> None:
+    header = REPLY.pack(serial, flags, code, cpu, len(first), len(second))
+    data = memoryview(header + first + second)
+    while data:
+        data = data[os.write(1, data) :]

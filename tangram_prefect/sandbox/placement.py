@@ -1,0 +1,50 @@
+"""Keeps a sandbox on its commands' cores, and between commands, behind everyone else."""
+
+import asyncio
+from collections.abc import Iterable
+
+from ..errors import InfrastructureError
+from .backend import Enclosure
+
+_ANSWER_SECONDS = 10
+
+
+class Placement:
+    def __init__(self, box: Enclosure) -> None:
+        self._box = box
+        self._current: object = None
+        self._lock = asyncio.Lock()
+        self.granted: dict[str, Iterable[int]] = {}
+        self.has_leftovers = False
+        self.requests_in_flight = 0
+
+    async def update(self) -> None:
+        box = self._box
+        async with self._lock:
+            if box.channel.closed:
+                raise box.channel.closed
+            cores = {core for each in self.granted.values() for core in each}
+            if not cores and not self.has_leftovers and not self._is_low_priority():
+                return  # Nothing runs that could be moved.
+            # The executor shares the sandbox's priority, and must stay quick to answer.
+            low_priority = not cores and self.has_leftovers and not self.requests_in_flight
+            wanted = cores or box.cores, low_priority
+            if wanted == self._current:
+                return
+            self._current = None
+            try:
+                await box.cpu.confine(*wanted)
+            except (OSError, InfrastructureError) as error:
+                await self._raise_if_dying()
+                raise InfrastructureError(f"could not set a sandbox's cores: {error}") from error
+            self._current = wanted
+
+    def _is_low_priority(self) -> bool:
+        return isinstance(self._current, tuple) and self._current[1]
+
+    async def _raise_if_dying(self) -> None:
+        """A container's cgroup goes before its connection does."""
+        _, reply = self._box.channel.request("free_space")
+        await asyncio.wait([reply], timeout=_ANSWER_SECONDS)
+        if self._box.channel.closed:
+            raise self._box.channel.closed

@@ -1,0 +1,47 @@
+"""Snapshots of a sandbox's files. Processes are never part of one."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from ..errors import InfrastructureError
+from ..loops import in_thread, to_the_end
+from .files import receive_tree, send_tree
+from .inside.wire import TRANSFER_CHUNK
+from .scratch import make_scratch, remove_tree
+from .session import Session
+from .source import Source
+
+
+async def take_snapshot(session: Session) -> Source:
+    parent = session.enclosure.source.retain()
+    snapshot = replace(parent, archives=(), disposals=[parent.release])
+    try:
+        async with session.standing_still():
+            folders = await to_the_end(session.enclosure.save_files(snapshot))
+            if folders:
+                scratch = make_scratch(lasting=True)
+                snapshot.disposals.append(partial(in_thread, remove_tree, scratch))
+                snapshot.archives = tuple((f, scratch / str(n)) for n, f in enumerate(folders))
+            for folder, archive in snapshot.archives:
+                await _pack(session, folder, archive)
+    except BaseException:
+        await to_the_end(snapshot.release())
+        raise
+    return snapshot
+
+
+async def restore(session: Session) -> None:
+    for folder, archive in session.enclosure.source.archives:
+        try:
+            with archive.open("rb") as file:
+                await send_tree(session.file_request, folder, partial(file.read, TRANSFER_CHUNK))
+        except OSError as error:
+            raise InfrastructureError(f"could not restore a snapshot: {error}") from error
+
+
+async def _pack(session: Session, folder: str, archive: Path) -> None:
+    """The archive stays a single file on the host, which is never unpacked there."""
+    limit = 2 * session.enclosure.disk_limit
+    with archive.open("wb") as file:
+        await receive_tree(session.file_request, folder, file.write, limit, skip_mounts=True)
