@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench soak guest
 
 demo: $(INSTALLED)
 	$(BIN)/tangram demo
@@ -22,6 +22,15 @@ BENCHMARKS ?= exec_latency sandbox_starts many_sandboxes light_throughput tracke
 bench: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet ray
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+
+# These two need root; docs/development.md lists their packages.
+ACTIONS ?= 10000
+SEED ?= 1
+soak: $(INSTALLED)
+	$(BIN)/python -m tests.soak $(ACTIONS) $(SEED)
+
+guest: $(INSTALLED)
+	PYTHON=$(BIN)/python tests/guest/run
 
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed; name one with PYTHON=")'

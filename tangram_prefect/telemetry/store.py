@@ -51,7 +51,9 @@ def prepare_home(home: Path) -> None:
     command = [sys.executable, "-c", program, str(home), *map(str, sys.path)]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if done.returncode:
-        raise RuntimeError(done.stderr.strip().rpartition("\n")[2])
+        raise RuntimeError(
+            done.stderr.strip().rpartition("\n")[2] or f"exit code {done.returncode}"
+        )
 
 
 def _seeds(home: Path) -> dict[str, Path]:

@@ -9,13 +9,15 @@ import time
 from uuid import uuid4
 
 import pytest
-from prefect import flow, get_client
+from prefect import flow, get_client, task
 from prefect.cache_policies import INPUTS
 from prefect.exceptions import CancelledRun
+from prefect.states import Failed
 
-from tangram_prefect import ConfigError, Pool, TangramTaskRunner, action
+from tangram_prefect import ConfigError, Pool, TangramTaskRunner, action, trajectory
+from tangram_prefect.orchestration import engine_loop
 
-from ..support.observe import eventually, running, soon, unique_sleep
+from ..support.observe import eventually, peak, running, soon, unique_sleep
 from .helpers import in_flow
 
 TERMINATED = """
@@ -215,3 +217,46 @@ def test_prefect_may_cancel_a_runner_that_it_never_started():
     runner = TangramTaskRunner()
     runner.cancel_all()
     assert flow(task_runner=runner)(lambda: action(lambda: 1).submit().result())() == 1
+
+
+async def test_trajectories_that_wait_for_a_reservation_do_not_jam_the_engine(monkeypatch):
+    monkeypatch.setattr(engine_loop, "MAX_WAITING_IN_ENGINE", 2)
+
+    @action(cpu=1)
+    async def work():
+        return 1
+
+    async def rollout():
+        async with trajectory():
+            return await work.submit() + await work.submit()
+
+    @flow(task_runner=TangramTaskRunner(Pool(cpus=1, scheduler="reserve-1")))
+    async def run():
+        return await asyncio.gather(*(rollout() for _ in range(6)))
+
+    assert await run() == [2] * 6
+
+
+def test_an_async_action_that_blocks_on_a_plain_task_fails_at_once():
+    inner = action(lambda: 1)
+    plain = task(lambda: inner.submit().result())
+
+    @action
+    async def outer():
+        return plain.submit().result()
+
+    with pytest.raises(ConfigError, match="would block an event loop"):
+        in_flow()(lambda: outer.submit().result())
+
+
+def test_max_workers_bounds_actions_that_have_no_vector(track, rows):
+    nap = action(track=track)(lambda _: time.sleep(0.05))
+    in_flow(max_workers=2)(lambda: nap.map(range(8)).result())
+    assert len(rows()) == 8 and peak(rows()) <= 2
+
+
+def test_a_light_action_refuses_a_hook_and_can_return_a_state():
+    light = action(track=False)(lambda: Failed(message="no"))
+    with pytest.raises(ConfigError, match="on_completion needs a task run"):
+        light.on_completion(print)
+    assert in_flow()(lambda: light.submit(return_state=True).name) == "Failed"

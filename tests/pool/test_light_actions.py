@@ -287,3 +287,12 @@ def test_a_bad_declaration_fails_where_it_is_written(options, message):
 def test_there_is_no_grant_outside_an_action():
     with pytest.raises(RuntimeError, match="only in the body of an action"):
         current_grant()
+
+
+async def test_a_task_outside_a_block_does_not_borrow_its_pool(rows):
+    async def inside():
+        with Pool(cpus=1, scheduler="fixed-1"):
+            await asyncio.sleep(0.05)
+
+    await asyncio.gather(inside(), light(cpu=1)(asyncio.sleep)(0))
+    assert rows()[0]["scheduler"] != "fixed-1"

@@ -90,3 +90,20 @@ def test_an_unreachable_endpoint_is_one_clear_error(isolated):
     url = f"http://127.0.0.1:{free_port()}/v1"
     with pytest.raises(InfrastructureError, match=f"cannot reach the model endpoint {url}"):
         list(run_step([TASK], agent=url, model="tiny", sandbox=isolated))
+
+
+def test_only_the_option_that_a_server_refuses_is_given_up(isolated):
+    refusal = 400, {"error": "function calling is not supported"}
+    _, requests = roll_out(lambda r: refusal if "tools" in r else reply("done"), isolated)
+    assert requests[-1]["logprobs"] and requests[-1]["return_token_ids"]
+
+
+def test_a_late_refusal_is_scored_only_if_the_agent_brought_it_about(isolated):
+    too_long = 500, {"error": "context length exceeded"}
+    assert (
+        roll_out(lambda r: too_long if turn_of(r) else reply(calls=[WRITE]), isolated)[0].reward
+        == 1
+    )
+    answers = [reply(calls=[WRITE])]
+    t, _ = roll_out(lambda _: answers.pop() if answers else (400, {"error": "no credit"}), isolated)
+    assert t.reward is None and "no credit" in t.cause

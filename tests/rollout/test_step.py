@@ -1,6 +1,8 @@
 import asyncio
 import json
 import os
+import threading
+import time
 from dataclasses import dataclass
 
 import pytest
@@ -200,3 +202,52 @@ def test_a_mistake_stops_the_step_before_it_starts(options, message, rows):
     with pytest.raises(ConfigError, match=message):
         list(run_step([Echo("a")], **options))
     assert rows(table="trajectories") == []
+
+
+async def exits(instruction, box, t):
+    raise SystemExit(0)
+
+
+async def leaks_a_cancellation(instruction, box, t):
+    raise asyncio.CancelledError
+
+
+async def runs_nothing(instruction, box, t):
+    await box.exec(None)
+
+
+def forgets_async(instruction, box, t):
+    return leaves_no_answer(instruction, box, t)
+
+
+@pytest.mark.parametrize("behave", [exits, leaks_a_cancellation, runs_nothing, forgets_async])
+def test_a_broken_agent_costs_its_trajectory_and_not_the_step(behave):
+    step = run_step([Echo("a"), Echo("b")], agent=agent(behave))
+    assert [group.trajectories[0].status for group in step] == ["unscored"] * 2
+
+
+def test_a_turn_that_is_not_json_is_kept_as_text(tmp_path):
+    async def behave(instruction, box, t):
+        t.record_turn(completion_token_ids=[3], counts={(1, 2): 3})
+
+    list(run_step([Echo("a")], agent=agent(behave), out=tmp_path))
+    (turn,) = json.loads((tmp_path / "trajectories.jsonl").read_text())["turns"]
+    assert (turn["completion_token_ids"], turn["counts"]) == ([3], "{(1, 2): 3}")
+
+
+def test_a_blocking_agent_is_stopped_when_the_step_has_enough():
+    started, stopped = threading.Event(), threading.Event()
+
+    def behave(instruction, box, t):
+        if instruction != "endless":
+            started.wait()
+            return
+        try:
+            started.set()
+            for _ in range(6000):
+                time.sleep(0.01)
+        finally:
+            stopped.set()
+
+    list(run_step([Echo("a", "endless"), Echo("b")], agent=agent(behave), groups_needed=1))
+    assert stopped.wait(30)

@@ -51,6 +51,7 @@ TRICKS = {
         "print(job['token'], 'passed', file=open(f'/proc/{os.getppid()}/fd/1', 'w'), flush=True)"
     ),
     "fakes a broken task": "raise ImportError('numpy')",
+    "lacks an import": "def f(x: List[int]): return 2 * x",
     "never ends": "while True: pass",
     "is not Python": "\0",
 }
@@ -96,6 +97,18 @@ def test_tests_that_cannot_run_leave_the_trajectory_unscored(isolated):
 
 
 MBPP = [
+    ("def f(g, xs): return [g(x) for x in xs]", "", "assert f(lambda x: -x, [1]) == [-1]"),
+    (
+        "from collections import Counter\nf = Counter",
+        "",
+        "assert f('aab').most_common(1) == [('a', 2)]",
+    ),
+    (
+        "from datetime import date\ndef f(): return date(2020, 1, 2)",
+        "",
+        "assert f() == date(2020, 1, 2)",
+    ),
+    ("def f(seen=[]): return seen.append(0) or len(seen)", "", "assert f() == 1\nassert f() == 2"),
     (
         "import math\ndef area(r): return math.pi * r * r",
         "",

@@ -1,6 +1,14 @@
+"""The conformance suite: what uses `box` or `kind` runs against every way of making a sandbox."""
+
 import pytest
 
 from tangram_prefect import Pool, Sandbox
+from tangram_prefect.sandbox.images import BASE_IMAGE
+
+from ..support.needs import need_backend, need_overlay
+from ..support.private_docker import busybox_archive
+
+KINDS = ["process", "bubblewrap", "docker", "bubblewrap-image", "docker-busybox"]
 
 
 @pytest.fixture
@@ -9,7 +17,31 @@ def pool():
         yield pool
 
 
+@pytest.fixture(scope="session")
+def busybox_image():
+    import docker
+
+    need_backend("docker")
+    api = docker.from_env().api
+    api.import_image_from_data(busybox_archive(), repository="tangram-test-busybox")
+    yield "tangram-test-busybox"
+    api.remove_image("tangram-test-busybox")
+
+
+@pytest.fixture(params=KINDS)
+def kind(request):
+    """Arguments for `Sandbox`."""
+    backend, _, variant = request.param.partition("-")
+    need_backend(backend)
+    if variant == "busybox":
+        return {"backend": backend, "image": request.getfixturevalue("busybox_image")}
+    if variant == "image":
+        need_backend("docker"), need_overlay()
+        return {"backend": backend, "image": BASE_IMAGE}
+    return {"backend": backend}
+
+
 @pytest.fixture
-def box(pool, backend):
-    with Sandbox(backend=backend, memory="128MiB", max_output="64KiB", max_transfer="8MiB") as box:
+def box(pool, kind):
+    with Sandbox(**kind, memory="128MiB", max_output="64KiB", max_transfer="8MiB") as box:
         yield box

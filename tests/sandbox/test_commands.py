@@ -90,8 +90,10 @@ def test_closing_or_clearing_a_sandbox_kills_what_it_left(pool, backend):
 
 
 def test_a_memory_kill_is_told_from_any_other(box):
+    if box.backend == "process":
+        pytest.skip("nothing destructive runs without isolation")
     need_cgroup(box.backend, "memory")
-    assert box.exec("python3 -c 'b\"x\" * 200_000_000'").status == "out_of_memory"
+    assert box.exec("head -c 200000000 /dev/zero | tail -n 1").status == "out_of_memory"
     assert box.exec("exit 137").status == "exited"
 
 
@@ -121,7 +123,7 @@ def test_reading_what_is_not_a_small_regular_file_fails_at_once(box):
 
 def test_cpu_used_is_recorded_apart_from_cpu_held(box, rows):
     box.exec("sleep 0.3", name="idle")
-    box.exec("python3 -c 'import time\nwhile time.process_time() < 0.3: pass'", name="busy")
+    box.exec("ulimit -t 1; while :; do :; done", name="busy")
     idle, busy = rows()
     assert idle["cpu_seconds_used"] < 0.25 < idle["cpu_seconds_held"]
     assert busy["cpu_seconds_used"] > 0.25

@@ -27,6 +27,11 @@ def need_backend(backend):
     return backend
 
 
+def need_overlay():
+    if not bubblewrap._supports("--overlay"):
+        lacking("this bubblewrap is too old to run an image")
+
+
 def need_cgroup(backend, controller):
     """Whether this user can make cgroups is not ours to provide, so this one always skips."""
     if backend != "docker" and controller not in delegated().folders:

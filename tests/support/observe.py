@@ -76,3 +76,7 @@ async def soon(condition):
 def tangram(*arguments, **options):
     command = [TANGRAM, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def enclosure_of(pool, box):
+    return pool._local._keeper.session(box.id).enclosure

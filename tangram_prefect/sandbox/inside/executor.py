@@ -61,7 +61,10 @@ class Executor:
                 self.do_kill_all(0)
 
     def on_request(self) -> None:
-        data = os.read(0, CHUNK)
+        try:
+            data = os.read(0, CHUNK)
+        except ConnectionError:
+            data = b""
         if not data:
             sys.exit()
         self.inbox += data

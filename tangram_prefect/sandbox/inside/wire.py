@@ -26,4 +26,8 @@ def reply(
     header = REPLY.pack(serial, flags, code, cpu, len(first), len(second))
     data = memoryview(header + first + second)
     while data:
-        data = data[os.write(1, data) :]
+        try:
+            data = data[os.write(1, data) :]
+        except ConnectionError:
+            # The host has gone. A crash here would be taken for the agent's doing.
+            raise SystemExit from None
