@@ -135,9 +135,11 @@ class Soak:
         assert ending["last_step"]["scored"] == 12, ending["last_step"]
         assert not running(self.sleep), "a process leaked"
         assert not self.engine.api.containers(all=True), "a container leaked"
+        assert not self.engine.container_cgroups(), "a container's cgroup leaked"
         assert not [path for owner in self.owners for path in cgroups_of(owner.pid)], (
             "a cgroup leaked"
         )
+        assert not list(Path(os.environ["TANGRAM_HOME"]).glob("scratch/*")), "a folder leaked"
         assert not query("FROM trajectories WHERE reward <> 1"), "a fault was scored"
         twice = "SELECT trajectory, name FROM actions GROUP BY ALL HAVING count(*) > 1"
         assert not query(twice), "a command ran twice"

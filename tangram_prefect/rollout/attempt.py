@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from contextvars import copy_context
 from typing import Any, Protocol
 
@@ -47,13 +47,13 @@ class Beginning:
 
     @asynccontextmanager
     async def sandbox(self) -> AsyncIterator[Sandbox]:
-        if self._fork:
-            async with (await self._shared_snapshot()).fork() as box:
-                yield box
-        else:
-            async with sandbox_for(self.task, self._options) as box:
-                await self._set_up(box)
-                yield box
+        async with AsyncExitStack() as stack:
+            with _not_the_agents_doing():
+                if self._fork:
+                    box = await stack.enter_async_context((await self._shared_snapshot()).fork())
+                else:
+                    box = await self._set_up(stack)
+            yield box
 
     async def discard(self) -> None:
         if self._snapshot:
@@ -70,15 +70,14 @@ class Beginning:
         return await asyncio.shield(self._snapshot)
 
     async def _take_snapshot(self) -> Snapshot:
-        async with sandbox_for(self.task, self._options) as box:
-            await self._set_up(box)
-            with _not_the_agents_doing():
-                return await box.snapshot()
+        async with AsyncExitStack() as stack:
+            return await (await self._set_up(stack)).snapshot()
 
-    async def _set_up(self, box: Sandbox) -> None:
+    async def _set_up(self, stack: AsyncExitStack) -> Sandbox:
+        box = await stack.enter_async_context(sandbox_for(self.task, self._options))
         if setup := getattr(self.task, "setup", None):
-            with _not_the_agents_doing():
-                await call_with_box(setup, box)
+            await call_with_box(setup, box)
+        return box
 
 
 @contextmanager

@@ -11,6 +11,10 @@ class Coroner:
         self._box = box
         self._oom_kills = 0
 
+    def forget_earlier_kills(self) -> None:
+        """What was killed in the background is no reason for the next command's failure."""
+        self._oom_kills = self._box.cgroup.oom_kills() or self._oom_kills
+
     async def ran_out_of_memory(self, exit_code: int) -> bool:
         """Whether a command failed at the sandbox's own limit. Raises if it was the machine's."""
         if "memory" not in self._box.cgroup.folders and exit_code != 137:

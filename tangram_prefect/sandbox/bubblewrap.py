@@ -55,7 +55,7 @@ class BubblewrapEnclosure(LocalEnclosure):
         layer = make_scratch(lasting=True)
         snapshot.disposals.append(partial(in_thread, remove_tree, layer))
         # `cp -a` follows no link, and keeps the marks by which an overlay records deletions.
-        copy = ["cp", "-a", str(self._scratch / "upper"), str(layer)]
+        copy = [*_as_owner(), "cp", "-a", str(self._scratch / "upper"), str(layer)]
         done = await in_thread(lambda: subprocess.run(copy, capture_output=True))
         if done.returncode:
             reason = done.stderr.decode(errors="replace")[:300]
@@ -64,7 +64,7 @@ class BubblewrapEnclosure(LocalEnclosure):
         return []
 
     async def disk_used(self) -> int:
-        return await in_thread(disk_usage, self._scratch) if self._scratch else 0
+        return await in_thread(disk_usage, self._scratch, _as_owner()) if self._scratch else 0
 
     def _host_root(self, generated: dict[str, int]) -> Iterator[str]:
         self.env = local_environment(home=_HOME)
@@ -183,6 +183,12 @@ def _link_chain(path: Path) -> Iterator[Path]:
     yield path
     if path.is_symlink():
         yield from _link_chain(Path(os.path.normpath(path.parent / path.readlink())))
+
+
+def _as_owner() -> list[str]:
+    """A prefix that lets a command read our own files, whatever mode an agent has given them."""
+    namespace = ["--unshare-user", "--uid", "0", "--cap-add", "ALL", "--dev-bind", "/", "/"]
+    return ["bwrap", *namespace] if os.geteuid() else []
 
 
 def _pipe_holding(text: str) -> int:

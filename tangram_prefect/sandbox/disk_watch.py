@@ -33,19 +33,28 @@ class DiskWatch:
         self._task.cancel()
 
     async def is_over_limit(self) -> bool:
-        self._used = await self._box.disk_used()
+        self._used = await self._box.disk_used() + await self._ask("unlinked_bytes")
         if over := self._used > self._box.disk_limit:
+            self._on_excess()
+        return over
+
+    async def has_filled_disk(self) -> bool:
+        """Once the disk is full. Killing its processes shows what they had kept out of sight."""
+        if await self.is_over_limit():
+            return True
+        await self._box.channel.call("kill_all")
+        if over := await self._ask("free_space") > self._box.disk_limit:
             self._on_excess()
         return over
 
     async def _watch(self) -> None:
         with suppress(ChannelClosedError):
-            free, fallen, measured_at = await self._free_space(), 0, time.monotonic()
+            free, fallen, measured_at = await self._ask("free_space"), 0, time.monotonic()
             while await self._stirred.wait():
                 await asyncio.sleep(POLL_SECONDS)
                 if not self._is_busy():
                     self._stirred.clear()
-                before, free = free, await self._free_space()
+                before, free = free, await self._ask("free_space")
                 fallen += max(0, before - free)
                 overdue = time.monotonic() - measured_at > MEASURE_SECONDS
                 if self._used + fallen > self._box.disk_limit or (overdue and fallen):
@@ -53,6 +62,6 @@ class DiskWatch:
                         await self.is_over_limit()
                         fallen, measured_at = 0, time.monotonic()
 
-    async def _free_space(self) -> int:
-        answer = (await self._box.channel.call("free_space")).first
+    async def _ask(self, amount: str) -> int:
+        answer = (await self._box.channel.call(amount)).first
         return int(answer) if answer.isdigit() and len(answer) < 30 else 0

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import threading
+import time
 from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
@@ -27,6 +28,7 @@ from .source import Source
 _CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID"]
 
 _PING_SECONDS = 10
+_OOM_TO_DEATH_SECONDS = 3
 
 _FIND_PYTHON = """\
 for python in /usr/bin/python3 python3 python; do
@@ -65,7 +67,8 @@ class DockerEnclosure(Enclosure):
         def final_state() -> dict[str, Any]:
             with suppress(OSError):  # Still running: it is the connection that broke.
                 self._engine.api.wait(self._name, timeout=2)
-            return self._state()
+            state = self._state()
+            return {**state, "OOMKilled": state["OOMKilled"] and self._died_of_its_last_oom()}
 
         try:
             state = await self._engine.call("say why a container stopped", final_state)
@@ -112,7 +115,9 @@ class DockerEnclosure(Enclosure):
     async def disk_used(self) -> int:
         listing = partial(self._engine.api.containers, size=True, filters={"name": self._name})
         found = await self._engine.call("measure a container", listing)
-        return max((each.get("SizeRw") or 0 for each in found), default=0)
+        size: int = found[0].get("SizeRw", 0) if found else 0
+        # Paths that are too long to walk make the engine give up, and could hide anything.
+        return size if size >= 0 else self.disk_limit + 1
 
     async def oom_kills(self) -> int:
         if (kills := self.cgroup.oom_kills()) is not None:
@@ -173,6 +178,16 @@ class DockerEnclosure(Enclosure):
             log_config=LogConfig(type="none"),
         )
 
+    def _died_of_its_last_oom(self) -> bool:
+        """Docker's flag stays set after any memory kill, however long ago."""
+        window: dict[str, Any] = {"since": 1, "until": time.time()}
+        events = self._engine.api.events(filters={"container": self._name}, decode=True, **window)
+        last = {event["Action"]: event["timeNano"] / 1e9 for event in events}
+        if "kill" in last:
+            return False
+        # The engine keeps only its latest events, so ours may all be gone.
+        return "die" not in last or last["die"] - last.get("oom", 0) < _OOM_TO_DEATH_SECONDS
+
     def _folders_in_memory(self) -> list[str]:
         return sorted({"/tmp", self.workdir}) if self.spec.read_only else []
 
@@ -185,6 +200,8 @@ class DockerEnclosure(Enclosure):
         control = UpdateControl(self._engine, self._name)
         if await control.works(self.cores):
             return control
+        if not (await self._engine.call("inspect a container", self._state))["Running"]:
+            return control  # It failed for another reason, which the channel is about to tell.
         tell_once(
             "This Docker engine cannot set cpusets, so cores are granted by affinity, which a "
             "command can undo. `tangram doctor` says how to get them."

@@ -17,7 +17,14 @@ from .inside.wire import TRANSFER_CHUNK
 Send = Callable[..., Awaitable[bytes]]
 
 # What an agent's files can provoke on the host. Anything else is the host's own trouble.
-_PROVOKED = (errno.EFBIG, errno.EBADMSG, errno.ENAMETOOLONG, errno.EISDIR, errno.EILSEQ)
+_PROVOKED = (
+    errno.EFBIG,
+    errno.EBADMSG,
+    errno.ENAMETOOLONG,
+    errno.EISDIR,
+    errno.EEXIST,
+    errno.EILSEQ,
+)
 
 
 def too_large(path: str, limit: int) -> OSError:
@@ -69,11 +76,11 @@ async def send_tree(send: Send, path: str, next_part: Callable[[], bytes]) -> No
 
 
 async def receive_tree(
-    send: Send, path: str, keep: Callable[[bytes], object], limit: int, skip_mounts: bool = False
+    send: Send, path: str, keep: Callable[[bytes], object], limit: int, for_snapshot: bool = False
 ) -> None:
     received = 0
     async with _transfer(send, path) as transfer:
-        while part := await send("pack", path, transfer, skip_mounts):
+        while part := await send("pack", path, transfer, for_snapshot):
             # The slack is for names and headers.
             if (received := received + len(part)) > limit + TRANSFER_CHUNK // 16:
                 raise too_large(path, limit)

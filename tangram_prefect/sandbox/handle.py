@@ -45,7 +45,7 @@ class Sandbox:
         memory: The limit, past which a command ends as "out_of_memory".
         memory_request: What the pool reserves for it. By default, the limit.
         network: Whether it can reach the network.
-        read_only: Leave only the working folder and /tmp writable.
+        read_only: Leave only the working folder, /tmp and other scratch space writable.
         env: Variables for every command. None of the host's are passed on.
         workdir: Where commands and relative paths start. By default the image's, or /workspace.
         pids: The most processes and threads.
@@ -96,6 +96,7 @@ class Sandbox:
         request = memory if memory_request is None else memory_request
         self._reserved = parse_named_size("memory_request", request)
         check_spec(self._spec, self._reserved)
+        self._id = ""
         self._open: tuple[Door, SandboxInfo] | None = None
         self._calls: dict[asyncio.Task[Any] | None, asyncio.Future[None] | None] = {}
 
@@ -113,7 +114,7 @@ class Sandbox:
         for info in await door.list_sandboxes():
             if info.id == sandbox_id:
                 sandbox = cls._with(info.spec, info.memory_bytes)
-                sandbox._open = door, info
+                sandbox._open, sandbox._id = (door, info), info.id
                 return sandbox
         raise ConfigError(f"the pool has no open sandbox {sandbox_id!r}")
 
@@ -136,7 +137,7 @@ class Sandbox:
 
     @property
     def id(self) -> str:
-        return self._opened()[1].id
+        return self._id or self._opened()[1].id
 
     @property
     def backend(self) -> str:
@@ -227,8 +228,9 @@ class Sandbox:
         await self._track(door.set_paused(info.id, False))
 
     async def kill(self) -> None:
-        """End the sandbox. It returns when nothing of it is left."""
-        await to_the_end(self._close())
+        """End the sandbox, and return when it is gone. Calls in it raise InfrastructureError."""
+        opened, self._open = self._open, None
+        await to_the_end(_close_sandbox(opened))
 
     async def kill_processes(self) -> None:
         """Kill everything that runs in the sandbox. Its files stay, and it stays usable."""
@@ -288,10 +290,9 @@ class Sandbox:
         return partial(door.file_request, info.id)
 
     async def _close(self) -> None:
-        if opened := self._open:
-            await self._revoke()
-            with suppress(InfrastructureError):  # A closed pool has closed its sandboxes.
-                await opened[0].close_sandbox(opened[1].id)
+        opened = self._open
+        await self._revoke()
+        await _close_sandbox(opened)
 
     def _mark_open(self) -> None:
         open_sandboxes.set((*open_sandboxes.get(), self._id))
@@ -384,6 +385,12 @@ class Snapshot:
 
     def __exit__(self, *exc_info: object) -> None:
         block_on(self.delete())
+
+
+async def _close_sandbox(opened: tuple[Door, SandboxInfo] | None) -> None:
+    if opened:
+        with suppress(InfrastructureError):  # A closed pool has closed its sandboxes.
+            await opened[0].close_sandbox(opened[1].id)
 
 
 @lru_cache(maxsize=256, typed=True)

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..owner import OWNER_PATTERN, current_owner, is_dead
@@ -25,8 +26,8 @@ def remove_tree(folder: Path) -> None:
     subprocess.run(["/bin/sh", "-c", script, "sh", folder], capture_output=True)
 
 
-def disk_usage(folder: Path) -> int:
-    words = subprocess.run(["du", "-skx", folder], capture_output=True).stdout.split()
+def disk_usage(folder: Path, as_owner: Sequence[str] = ()) -> int:
+    words = subprocess.run([*as_owner, "du", "-skx", folder], capture_output=True).stdout.split()
     return int(words[0]) * 1024 if words else 0
 
 

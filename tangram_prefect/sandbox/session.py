@@ -56,6 +56,7 @@ class Session:
         self._coroner = Coroner(enclosure)
         self._disk: DiskWatch | None = None
         self._cpu_reading = 0.0
+        self._thread_counts: dict[int, dict[bytes, bytes]] = {}
         # Held to keep new commands out, and set while none runs.
         self._entry = asyncio.Lock()
         self._idle = asyncio.Event()
@@ -64,7 +65,8 @@ class Session:
         self._destruction: asyncio.Future[None] | None = None
 
     async def start(self) -> None:
-        box, kind = self.enclosure, InfrastructureError
+        box = self.enclosure
+        kind: type[Exception] = InfrastructureError
         try:
             async with asyncio.timeout(START_SECONDS):
                 # Cut short, a start could go on to create something that nobody would remove.
@@ -86,6 +88,8 @@ class Session:
                     self._disk = DiskWatch(box, self._is_busy, self._stop_for_disk)
                 return
             problem = f"{box.workdir}: {_text(reply.first)}"
+            # In a fork, it is the parent's files that are in the way.
+            kind = SandboxLostError if box.spec.snapshot else kind
         of_image = f" of {box.source.image!r}" if box.source.image else ""
         raise kind(f"a {box.source.backend} sandbox{of_image} could not start: {problem}")
 
@@ -105,6 +109,7 @@ class Session:
                 raise ConfigError("the sandbox is paused; resume it first")
             if not granted and self._placement.has_leftovers:
                 self._note_background_use()
+                self._coroner.forget_earlier_kills()
             granted[grant.action_id] = grant.cores
             self._idle.clear()
         try:
@@ -142,22 +147,34 @@ class Session:
             await self._ask("kill_all")
 
     async def set_paused(self, paused: bool) -> None:
-        async with self._entry:
-            await self._idle.wait()
+        async def switch() -> None:
             await self._ask("pause", 0, paused)
             self.paused = paused
+
+        if paused or self.paused:
+            async with self._between_commands():
+                await to_the_end(switch())
 
     @asynccontextmanager
     async def standing_still(self) -> AsyncIterator[None]:
         """Once running commands have ended, keep all else from running for the block."""
-        async with self._entry:
-            await self._idle.wait()
+        async with self._between_commands():
             try:
                 await self._ask("pause", 0, True)
                 yield
             finally:
                 with suppress(SandboxLostError, InfrastructureError):
-                    await self._ask("pause", 0, self.paused)
+                    await to_the_end(self._ask("pause", 0, self.paused))
+
+    @asynccontextmanager
+    async def _between_commands(self) -> AsyncIterator[None]:
+        # Commands are let in while we wait, since one kept out would sit on its grant.
+        while True:
+            await self._idle.wait()
+            async with self._entry:
+                if self._idle.is_set():
+                    yield
+                    return
 
     def _settings(self) -> dict[str, object]:
         box = self.enclosure
@@ -200,15 +217,20 @@ class Session:
 
     def _send(self, command: Command, grant: Grant) -> tuple[int, asyncio.Future[Reply]]:
         box, script, cwd = self.enclosure, command.script, command.cwd
-        counts = {k: v for k, v in thread_counts(grant.cpus).items() if k not in box.spec.env}
-        env = {**counts, **command.env}
+        if grant.cpus not in self._thread_counts:
+            counts = thread_counts(grant.cpus).items()
+            self._thread_counts[grant.cpus] = _encode_env(
+                {k: v for k, v in counts if k not in box.spec.env}
+            )
+        env = self._thread_counts[grant.cpus] | _encode_env(command.env)
         if command.shell is not None:
             folder = box.workdir if box.source.backend == "process" else "/tmp"
-            script, cwd = in_shell(folder, command.shell, script, cwd, env), None
+            exports = {os.fsdecode(name): os.fsdecode(value) for name, value in env.items()}
+            script, cwd = in_shell(folder, command.shell, script, cwd, exports), None
         user = command.user if box.can_switch_user else None
         if self._disk:
             self._disk.stir()
-        arguments = _encode(script), _encode(cwd or ""), _encode_env(env), user or ""
+        arguments = _encode(script), _encode(cwd or ""), env, user or ""
         return box.channel.request("run", *arguments, command.stdin)
 
     def _kill(self, execution: Execution, reply: asyncio.Future[Reply]) -> None:
@@ -253,8 +275,12 @@ class Session:
         """A full disk is the agent's doing only if its sandbox is over its own limit."""
         if not (reply.flags & DISK_FULL and self._disk):
             return False
-        if await self._disk.is_over_limit():
-            return True
+        try:
+            if await self._disk.has_filled_disk():
+                return True
+        except ChannelClosedError:
+            if (await self._examine())[0] != "killed":
+                return True
         raise InfrastructureError("the disk that sandboxes write to is full")
 
     async def _result_of_death(self, execution: Execution) -> ExecResult:

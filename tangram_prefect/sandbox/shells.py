@@ -3,6 +3,7 @@ file and saves its own, so a timeout or an `exit` costs nothing but that command
 
 import shlex
 from collections.abc import Mapping
+from hashlib import sha256
 
 _SAVE = r"""
 __tangram_save() {
@@ -35,8 +36,8 @@ fi 2> /dev/null
 
 
 def in_shell(folder: str, name: str, script: str, cwd: str | None, env: Mapping[str, str]) -> str:
-    """`cwd` and `env` are this command's own, and win over what was saved."""
-    state = f"{folder}/.tangram-shell-{name.encode(errors='replace').hex()}"
+    """`cwd` and `env` win over what was saved, and are saved in turn."""
+    state = f"{folder}/.tangram-shell-{sha256(ascii(name).encode()).hexdigest()[:32]}"
     exports = (f"export {key}={shlex.quote(value)}" for key, value in env.items() if _is_name(key))
     lines = [
         f"__tangram_state={shlex.quote(state)}",

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ..errors import InfrastructureError
+from ..errors import InfrastructureError, SandboxLostError, is_agents_doing
 from ..loops import in_thread, to_the_end
 from .files import receive_tree, send_tree
 from .inside.wire import TRANSFER_CHUNK
@@ -37,11 +37,13 @@ async def restore(session: Session) -> None:
             with archive.open("rb") as file:
                 await send_tree(session.file_request, folder, partial(file.read, TRANSFER_CHUNK))
         except OSError as error:
-            raise InfrastructureError(f"could not restore a snapshot: {error}") from error
+            # Sparse files, say, can take more room in a copy than they did.
+            kind = SandboxLostError if is_agents_doing(error) else InfrastructureError
+            raise kind(f"could not restore a snapshot: {error}") from error
 
 
 async def _pack(session: Session, folder: str, archive: Path) -> None:
     """The archive stays a single file on the host, which is never unpacked there."""
     limit = 2 * session.enclosure.disk_limit
     with archive.open("wb") as file:
-        await receive_tree(session.file_request, folder, file.write, limit, skip_mounts=True)
+        await receive_tree(session.file_request, folder, file.write, limit, for_snapshot=True)

@@ -30,9 +30,24 @@ def test_standard_input_is_empty_by_default_and_may_be_large_or_unread(box):
 
 
 def test_a_command_that_cannot_start_is_the_agents_outcome(box):
-    for result in (box.exec("a\0b"), box.exec("#" * 300_000), box.exec("ls", cwd="/nowhere")):
+    for result in (box.exec("a\0b"), box.exec("ls", cwd="/nowhere")):
         assert (result.status, result.exit_code) == ("exited", 126)
     assert box.exec("echo alive").stdout == "alive\n"
+
+
+def test_a_command_may_be_longer_than_the_kernel_lets_an_argument_be(box):
+    assert box.exec(f"wc -c <<E\n{'x' * 300_000}\nE\ncat", stdin="in").stdout.split() == [
+        "300001",
+        "in",
+    ]
+
+
+def test_a_process_that_wipes_its_mark_is_killed_all_the_same(pool, backend):
+    with Sandbox(backend=backend) as box:
+        box.exec(
+            f"ulimit -x unlimited; setsid -f {(sleep := unique_sleep())}; sleep 9", timeout=0.5
+        )
+        assert not running(sleep)
 
 
 def test_none_of_the_hosts_environment_gets_in(pool, backend, monkeypatch):

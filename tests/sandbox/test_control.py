@@ -132,3 +132,30 @@ def test_privileges_and_the_runtime_are_settings(pool):
     assert (int(status[1], 16), status[3]) == (1 << 13, "0")
     with pytest.raises(RuntimeError, match="absent"), Sandbox(runtime="absent"):
         pass
+
+
+async def test_a_pause_that_waits_or_is_cancelled_holds_nothing_up():
+    with Pool(cpus=1, scheduler="share-1"):
+        box = await Sandbox.create(**SMALL)
+        first = asyncio.ensure_future(box.exec("touch up; until [ -e go ]; do sleep 0.01; done"))
+        await box.exec(
+            "until [ -e up ]; do sleep 0.01; done; (while :; do echo >> t; sleep 0.01; done) &"
+        )
+        pausing = asyncio.ensure_future(box.pause())
+        await asyncio.sleep(0.05)
+        await box.exec("touch go")
+        await first
+        pausing.cancel()
+        await asyncio.wait([pausing])
+        ticks = await box.read("t")
+        await asyncio.sleep(0.5)
+        assert (await box.read("t") == ticks) == ((await Sandbox.list())[0].state == "paused")
+
+
+async def test_killing_a_sandbox_fails_its_calls_and_cancels_nobody(pool):
+    box = await Sandbox.create(**SMALL)
+    command = asyncio.ensure_future(box.exec(sleep := unique_sleep()))
+    await soon(lambda: running(sleep))
+    await box.kill()
+    with pytest.raises(RuntimeError, match="closed while in use"):
+        await command

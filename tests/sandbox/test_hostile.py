@@ -12,12 +12,12 @@ from pathlib import Path
 
 import pytest
 
-from tangram_prefect import Sandbox, SandboxLostError
+from tangram_prefect import InfrastructureError, Sandbox, SandboxLostError
 from tangram_prefect.managers.cgroups import make_cgroup
 from tangram_prefect.managers.machine import allowed_cores
 
 from ..support.needs import need_backend, need_cgroup
-from ..support.observe import enclosure_of
+from ..support.observe import enclosure_of, eventually
 
 MEMORY, PIDS, DISK = 128 * 2**20, 64, 32 * 2**20
 
@@ -159,6 +159,43 @@ def test_memory_taken_in_the_background_costs_the_sandbox_nothing_else(capped):
         box.exec("(head -c 200000000 /dev/zero | tail -n 1 > /dev/null; touch over) &")
         box.exec("until [ -e over ]; do sleep 0.05; done", timeout=60)
         assert works(box)
+
+
+def test_an_earlier_memory_kill_explains_nothing_that_comes_later(pool, capped, kind):
+    with capped() as box:
+        enclosure = enclosure_of(pool, box)
+        box.exec("(sleep 0.2; head -c 200000000 /dev/zero | tail -n 1) &")
+        eventually(enclosure.cgroup.oom_kills)
+        assert box.exec("sleep 0.1; false").status == "exited"
+        if kind["backend"] == "docker":
+            enclosure._engine.api.kill(enclosure._name)
+            with pytest.raises(InfrastructureError, match="stopped from outside"):
+                box.exec("true")
+
+
+HIDERS = {
+    "deep": "for _ in range(25): os.mkdir('d' * 200); os.chdir('d' * 200)",
+    "unlinked": "after = os.unlink",
+    "locked": "os.mkdir('d'); os.chdir('d'); done = lambda: os.chmod('.', 0)",
+}
+
+
+@pytest.mark.parametrize("how", HIDERS)
+def test_files_cannot_be_hidden_from_the_disk_limit(capped, kind, how):
+    if kind == {"backend": "bubblewrap"}:
+        pytest.skip("its files are in memory")
+    program = f"""
+import os, time
+after = done = lambda *_: None
+{HIDERS[how]}
+files = [open(str(n), "wb", 0) for n in range(4)]
+[after(file.name) for file in files], done()
+[file.write(bytes(16_000_000)) for file in files]
+time.sleep(100)
+"""
+    with capped(read_only=False) as box:
+        has_python(box)
+        assert box.exec("python3", stdin=program, timeout=20).status == "sandbox_lost"
 
 
 def test_an_executor_killed_for_the_agents_files_is_the_agents_outcome(pool, capped):

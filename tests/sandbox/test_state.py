@@ -62,10 +62,10 @@ def test_what_is_left_running_has_the_lowest_weight_and_its_use_is_recorded(pool
 @pytest.mark.parametrize("read_only", [False, True])
 def test_each_fork_has_its_own_copy_of_the_files_and_no_process(pool, kind, read_only):
     sleep = unique_sleep()
-    look = "cat f; stat -c '%a %Y' f; readlink link; ls -d empty"
+    look = "cat f; stat -c '%a %Y %h' f; readlink link; ls -d empty"
     with Sandbox(**kind, read_only=read_only) as box:
         box.exec("echo base > f; chmod 751 f; touch -t 200001010000 f; ln -s /x link")
-        box.exec(f"mkdir empty; {sleep} &")
+        box.exec(f"mkdir empty; ln f hard; {sleep} &")
         seen, snapshot = box.exec(look).stdout, box.snapshot()
         box.exec("echo later > f")
         assert len(running(sleep)) == 1

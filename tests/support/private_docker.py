@@ -13,6 +13,7 @@ import docker
 import pytest
 
 from tangram_prefect.managers.cgroups import cgroup_of
+from tangram_prefect.managers.processes import is_running
 
 from .needs import lacking
 from .observe import eventually
@@ -80,8 +81,12 @@ class PrivateDocker:
         eventually(self._answers, 90)
 
     def kill(self):
+        containerd = int((pid_file := self.root / "exec/containerd/containerd.pid").read_text())
         self.daemon.kill()
         self.daemon.wait()
+        # It dies with the daemon, and the next would take its unreaped remains for a live one.
+        eventually(lambda: not is_running(containerd))
+        pid_file.unlink()
 
     def start_registry(self):
         """One that wants LOGIN."""

@@ -29,7 +29,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-SHELLS = ("/bin/bash", "/usr/bin/bash", "/bin/sh")
+SHELLS = (b"/bin/bash", b"/usr/bin/bash", b"/bin/sh")
+# The kernel takes no argument of 128 KiB, yet agents write whole files with one command.
+LONGEST_ARGUMENT = 100_000
 # Returned by a request that is answered elsewhere.
 LATER = object()
 
@@ -101,7 +103,8 @@ class Executor:
             reply(serial, WRECKED, second=b"the sandbox has no shell left")
             return LATER
         user = User(name) if name else self.user
-        env = {**self.env, **({b"HOME": user.home} if name else {}), **env}
+        # Without SHELL, bash spends a tenth of its start looking the user up.
+        env = {b"SHELL": shell, **self.env, **({b"HOME": user.home} if name else {}), **env}
         job, theirs = Job(serial), []
         try:
             if not cwd:
@@ -112,6 +115,10 @@ class Executor:
             for _ in range(2):
                 job.outputs.append(Output(self.poller, self.max_output))
                 theirs.append(job.outputs[-1].theirs)
+            if len(script) > LONGEST_ARGUMENT and hasattr(os, "memfd_create"):
+                theirs.append(os.memfd_create("command"))
+                os.pwrite(theirs[-1], script, 0)
+                script = b". /proc/self/fd/3"
             self.guard.offer_to_oom_killer(True)
             job.pid = spawn([shell, "-c", script], env, theirs, user, serial)
             self.jobs[job.pid] = job
@@ -127,7 +134,7 @@ class Executor:
         for job in self.jobs.values():
             if job.serial == target:
                 job.killed = True
-                Family(job.pid, job.serial).kill()
+                Family(job.pid, target, serial).kill()
 
     def do_kill_all(self, serial: int) -> None:
         for leader in [0] if LINUX else self.jobs:
@@ -135,7 +142,9 @@ class Executor:
 
     def do_pause(self, serial: int, target: int, paused: bool) -> None:
         """Stop or continue one command's processes, or with a target of 0, all."""
-        families = [Family(job.pid, target) for job in self.jobs.values() if job.serial == target]
+        families = [
+            Family(job.pid, target, serial) for job in self.jobs.values() if job.serial == target
+        ]
         for family in families if target else [Family()]:
             (family.freeze if paused else family.thaw)()
 
@@ -146,6 +155,9 @@ class Executor:
 
     def do_free_space(self, serial: int) -> bytes:
         return b"%d" % free_space()
+
+    def do_unlinked_bytes(self, serial: int) -> bytes:
+        return b"%d" % Family().unlinked_bytes()
 
     def do_write(self, serial: int, path: bytes, offset: int, data: bytes) -> None:
         path = os.path.join(self.workdir, path)
@@ -164,10 +176,10 @@ class Executor:
             file.seek(offset)
             return file.read(TRANSFER_CHUNK)
 
-    def do_pack(self, serial: int, path: bytes, transfer: str, skip_mounts: bool) -> bytes:
+    def do_pack(self, serial: int, path: bytes, transfer: str, for_snapshot: bool) -> bytes:
         """The next part of a tree, and nothing once it has all been sent."""
         if transfer not in self.transfers:
-            self.transfers[transfer] = pack(os.path.join(self.workdir, path), skip_mounts)
+            self.transfers[transfer] = pack(os.path.join(self.workdir, path), for_snapshot)
         return take(self.transfers[transfer], TRANSFER_CHUNK)
 
     def do_unpack(self, serial: int, path: bytes, transfer: str, data: bytes) -> None:

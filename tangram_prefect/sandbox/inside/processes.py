@@ -18,14 +18,13 @@ CANNOT_RUN = 126
 # Linux ignores this limit, yet it is inherited through setsid, double forks and `env -i`. So we
 # set it to a command's serial, and later know that command's processes by it.
 RLIMIT_LOCKS = 10
+MARKS_WORK = LINUX and resource.getrlimit(RLIMIT_LOCKS)[1] == resource.RLIM_INFINITY
 
 
 def spawn(argv: Any, env: Any, streams: list[int], user: User, mark: int) -> int:
-    if LINUX:
-        try:
-            resource.setrlimit(RLIMIT_LOCKS, (mark, resource.getrlimit(RLIMIT_LOCKS)[1]))
-        except (OSError, ValueError):
-            pass  # Its session and its ancestry still tell most of a command's processes.
+    # Without marks, its session and its ancestry still tell most of a command's processes.
+    if MARKS_WORK:
+        resource.setrlimit(RLIMIT_LOCKS, (mark, resource.RLIM_INFINITY))
     # Python ignores SIGPIPE, which is undone here, and SIGXFSZ, which is not: at the disk limit
     # a write should fail, as on a full disk.
     if user.ids is None and hasattr(os, "posix_spawn"):
@@ -56,8 +55,8 @@ def why_not_started(error: BaseException) -> bytes:
 class Family:
     """What one command has started, or with no command given, all but ourselves."""
 
-    def __init__(self, leader: int = 0, mark: int = 0) -> None:
-        self._leader, self._mark = leader, mark
+    def __init__(self, leader: int = 0, mark: int = 0, last_mark: int = 0) -> None:
+        self._leader, self._mark, self._last_mark = leader, mark, last_mark
 
     def members(self) -> set[int]:
         if not LINUX:
@@ -65,9 +64,29 @@ class Family:
         children, sessions, dead = _process_table()
         found = _descendants(children, children.get(os.getpid(), []))
         if self._leader:
-            ours = [p for p in found if sessions[p] == self._leader or _mark_of(p) == self._mark]
+            ours = [p for p in found if sessions[p] == self._leader or self._is_marked(p)]
             found = _descendants(children, ours)
         return found - dead
+
+    def unlinked_bytes(self) -> int:
+        """The disk space of files that are deleted but held open, which no listing shows."""
+        disk, sizes = os.stat("/").st_dev, {}
+        for pid in self.members():
+            try:
+                for name in os.listdir("/proc/%d/fd" % pid):
+                    file = os.stat("/proc/%d/fd/%s" % (pid, name))
+                    if not file.st_nlink and file.st_dev == disk:
+                        sizes[file.st_ino] = file.st_blocks * 512
+            except OSError:
+                pass
+        return sum(sizes.values())
+
+    def _is_marked(self, pid: int) -> bool:
+        """One that has wiped its mark could be any command's, and so counts as this one's."""
+        limit = _read_proc(pid, "limits").partition(b"Max file locks")[2].split()[:1]
+        if not limit or limit == [b"%d" % self._mark]:
+            return bool(limit)
+        return not (limit[0].isdigit() and 0 < int(limit[0]) <= self._last_mark) and MARKS_WORK
 
     def freeze(self) -> set[int]:
         """Stop processes until no new one appears, so that forking cannot outrun us."""
@@ -137,11 +156,6 @@ def _descendants(children: dict[int, list[int]], roots: list[int]) -> set[int]:
             found.add(pid)
             frontier += children.get(pid, [])
     return found
-
-
-def _mark_of(pid: int) -> int | None:
-    words = _read_proc(pid, "limits").partition(b"Max file locks")[2].split()
-    return int(words[0]) if words and words[0].isdigit() else None
 
 
 def _read_proc(pid: int, name: str) -> bytes:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 # Kind, mode, modification time, and the lengths of the relative path and the data that follow.
 RECORD = struct.Struct("!BHqHI")
-FOLDER, FILE, MORE, LINK = range(4)
+FOLDER, FILE, MORE, LINK, HARD_LINK = range(5)
 
 PIECE = 1 << 18
 MAX_ENTRIES = 200_000
@@ -33,9 +33,10 @@ def open_regular(path: bytes, flags: int) -> Any:
     return open(descriptor, "wb" if flags & os.O_WRONLY else "rb")
 
 
-def pack(root: bytes, skip_mounts: bool = False) -> Iterator[bytes]:
-    """Sockets, pipes and devices are left out."""
+def pack(root: bytes, for_snapshot: bool = False) -> Iterator[bytes]:
+    """Sockets, pipes and devices are left out. A snapshot keeps hard links, and skips mounts."""
     top = os.stat(root)
+    first_names: dict[int, bytes] = {}
     pending = [b""]
     while pending:
         name = pending.pop()
@@ -44,14 +45,18 @@ def pack(root: bytes, skip_mounts: bool = False) -> Iterator[bytes]:
             found = os.lstat(path) if name else top
         except FileNotFoundError:
             continue
-        if skip_mounts and found.st_dev != top.st_dev:
+        if for_snapshot and found.st_dev != top.st_dev:
             continue
         if stat.S_ISDIR(found.st_mode):
             yield _record(FOLDER, name, found)
             pending += [os.path.join(name, entry) for entry in sorted(os.listdir(path))]
         elif stat.S_ISLNK(found.st_mode):
             yield _record(LINK, name, found, os.readlink(path))
+        elif found.st_ino in first_names:
+            yield _record(HARD_LINK, name, found, first_names[found.st_ino])
         elif stat.S_ISREG(found.st_mode) or not name:
+            if for_snapshot and found.st_nlink > 1:
+                first_names[found.st_ino] = name
             with open_regular(path, os.O_RDONLY | (os.O_NOFOLLOW if name else 0)) as file:
                 yield _record(FILE, name, found, file.read(PIECE) or b"")
                 for piece in iter(lambda: file.read(PIECE) or b"", b""):
@@ -142,6 +147,8 @@ class Unpacker:
             self._file = open(scratch, "xb")  # noqa: SIM115
             self._destination, self._attributes = path, attributes
             self._file.write(data)
+        elif kind == HARD_LINK and self._all_links and data in self._seen:
+            os.link(os.path.join(self._root, data), path, follow_symlinks=False)
         elif kind != LINK or not name or not data or b"\0" in data:
             raise _damaged()
         elif self._all_links or stays_inside(name, data):
