@@ -43,7 +43,7 @@ class Count:
     sandbox: dict
 
     async def verify(self, box):
-        log = (await box.exec("cat log", verifier=True)).stdout.split()
+        log = (await box.exec("cat log", name="verify", verifier=True)).stdout.split()
         return float(log == [str(number) for number in range(COMMANDS)])
 
 

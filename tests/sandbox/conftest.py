@@ -1,5 +1,7 @@
 """The conformance suite: what uses `box` or `kind` runs against every way of making a sandbox."""
 
+import os
+
 import pytest
 
 from tangram_prefect import Pool, Sandbox
@@ -23,9 +25,11 @@ def busybox_image():
 
     need_backend("docker")
     api = docker.from_env().api
-    api.import_image_from_data(busybox_archive(), repository="tangram-test-busybox")
-    yield "tangram-test-busybox"
-    api.remove_image("tangram-test-busybox")
+    # Named for a closed loopback port, so that no engine would ask a real registry for it.
+    name = f"127.0.0.1:1/busybox-{os.getpid()}"
+    api.import_image_from_data(busybox_archive(), repository=name)
+    yield name
+    api.remove_image(name)
 
 
 @pytest.fixture(params=KINDS)

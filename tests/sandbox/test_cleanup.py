@@ -9,7 +9,14 @@ import pytest
 
 from tangram_prefect import InfrastructureError, Pool, Sandbox, action
 
-from ..support.observe import cgroups_of, containers_of, eventually, running, unique_sleep
+from ..support.observe import (
+    cgroups_of,
+    containers_of,
+    enclosure_of,
+    eventually,
+    running,
+    unique_sleep,
+)
 
 OWNER = """
 import sys
@@ -82,7 +89,11 @@ def test_a_sandbox_killed_from_outside_is_a_fault_and_not_an_outcome(pool, isola
         (pid,) = eventually(lambda: running(sleep))
         with open(f"/proc/{pid}/stat") as stat:
             executor = int(stat.read().rpartition(")")[2].split()[1])
-        os.kill(executor, signal.SIGKILL)
+        if isolating == "docker":
+            enclosure = enclosure_of(pool, box)
+            enclosure._engine.api.kill(enclosure._name)
+        else:
+            os.kill(executor, signal.SIGKILL)
         with pytest.raises(InfrastructureError, match="stopped from outside"):
             box.exec("true")
     assert rows()[-1]["status"] == "infrastructure_error"

@@ -3,6 +3,7 @@
 import io
 import os
 import shutil
+import signal
 import subprocess
 import tarfile
 import tempfile
@@ -13,7 +14,6 @@ import docker
 import pytest
 
 from tangram_prefect.managers.cgroups import cgroup_of
-from tangram_prefect.managers.processes import is_running
 
 from .needs import lacking
 from .observe import eventually
@@ -57,6 +57,21 @@ class PrivateDocker:
         self._holder = subprocess.Popen(["unshare", "--net", "--mount", "sh", "-c", hold], **pipes)
         self._holder.stdout.readline()
         self._registry = None
+        # A service of its own, as on a real machine, where it too outlives the daemon.
+        (root / "containerd.toml").write_text(
+            'version = 2\ndisabled_plugins = ["io.containerd.grpc.v1.cri"]'
+        )
+        self._containerd = self.inside(
+            *(
+                "containerd",
+                "--config",
+                root / "containerd.toml",
+                "--address",
+                root / "containerd.sock",
+            ),
+            *("--root", root / "containerd", "--state", root / "containerd-state"),
+        )
+        eventually((root / "containerd.sock").exists)
 
     def inside(self, *command, **options):
         enter = ["nsenter", "--target", str(self._holder.pid), "--net", "--mount"]
@@ -76,17 +91,13 @@ class PrivateDocker:
                 root / "pid",
             ),
             *("--bridge", "none", "--iptables=false", "--ip-forward=false", "--ip-masq=false"),
-            *("--cgroup-parent", root.name),
+            *("--cgroup-parent", root.name, "--containerd", root / "containerd.sock"),
         )
         eventually(self._answers, 90)
 
     def kill(self):
-        containerd = int((pid_file := self.root / "exec/containerd/containerd.pid").read_text())
         self.daemon.kill()
         self.daemon.wait()
-        # It dies with the daemon, and the next would take its unreaped remains for a live one.
-        eventually(lambda: not is_running(containerd))
-        pid_file.unlink()
 
     def start_registry(self):
         """One that wants LOGIN."""
@@ -108,10 +119,17 @@ class PrivateDocker:
         ]
 
     def close(self):
-        for process in (self._registry, self.daemon, self._holder):
+        for process in (self._registry, self.daemon, self._containerd, self._holder):
             if process:
                 process.terminate()
                 process.wait()
+        # A daemon killed while it starts a container can forget that container's idle shim.
+        for command in Path("/proc").glob("[0-9]*/cmdline"):
+            with suppress(OSError):
+                if f"\0-address\0{self.root}/containerd.sock" in command.read_text(
+                    errors="replace"
+                ):
+                    os.kill(int(command.parent.name), signal.SIGKILL)
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controller, path = line.split(":", 2)
             with suppress(OSError):
