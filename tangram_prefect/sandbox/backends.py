@@ -110,7 +110,7 @@ def _folder_source(image: str) -> Source:
 
 
 def _allow_many_descriptors() -> None:
-    """Each sandbox takes two, and the usual soft limit is 1,024."""
+    """Each sandbox takes three, and the usual soft limit is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))

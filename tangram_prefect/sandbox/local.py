@@ -78,6 +78,14 @@ class LocalEnclosure(Enclosure):
             )
         finally:
             os.close(writer)
+        self._exit = asyncio.ensure_future(self._watch(self._process))
+
+    async def _watch(self, process: subprocess.Popen[bytes]) -> int:
+        if (code := await wait_for_exit(process)) < 0:
+            # Killed as it starts, bubblewrap leaves a child that would hold the channel for ever.
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+        return code
 
     async def cause_of_death(self) -> tuple[Death, str]:
         code = await self._stop()
@@ -104,13 +112,9 @@ class LocalEnclosure(Enclosure):
         self.channel.close()
         if self._process is None:
             return None
-        try:
-            async with asyncio.timeout(_EXIT_GRACE_SECONDS):
-                return await wait_for_exit(self._process)
-        except TimeoutError:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            return await wait_for_exit(self._process)
+        await asyncio.wait([self._exit], timeout=_EXIT_GRACE_SECONDS)
+        self._process.kill()
+        return await asyncio.shield(self._exit)
 
     def _tell_of_missing_limits(self) -> None:
         meanings = {

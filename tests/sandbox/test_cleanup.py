@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tangram_prefect import InfrastructureError, Pool, Sandbox, action
+from tangram_prefect.sandbox import bubblewrap
 
 from ..support.observe import (
     cgroups_of,
@@ -98,3 +99,17 @@ def test_a_sandbox_killed_from_outside_is_a_fault_and_not_an_outcome(pool, isola
             box.exec("true")
     assert rows()[-1]["status"] == "infrastructure_error"
     assert action(cpu=1, track=False)(lambda: "pool is fine")() == "pool is fine"
+
+
+async def test_bubblewrap_killed_as_it_starts_leaves_no_child_to_wait_for(
+    pool, monkeypatch, tmp_path
+):
+    # A stand-in for the instant between its fork and its child's set-up, which no test can hit.
+    (tmp_path / "bwrap").write_text(f"#!/bin/bash\n{(sleep := unique_sleep())} <&0 &\nkill -9 $$\n")
+    (tmp_path / "bwrap").chmod(0o755)
+    monkeypatch.setattr(bubblewrap, "why_unavailable", lambda: None)
+    monkeypatch.setattr(bubblewrap, "_supports", lambda option: True)
+    monkeypatch.setattr(bubblewrap, "_isolation", lambda: (str(tmp_path / "bwrap"),))
+    with pytest.raises(InfrastructureError, match="exit code -9"):
+        await Sandbox.create(backend="bubblewrap")
+    eventually(lambda: not running(sleep))
