@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -17,6 +18,9 @@ os.environ.update(
 )
 for inherited in ("TANGRAM_POOL", "OPENAI_API_KEY", "PREFECT_API_KEY", "PREFECT_PROFILE"):
     os.environ.pop(inherited, None)
+
+# A shell's background job ignores Ctrl-C, and so would the programs that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",
