@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 # Where the pid means something (machine, boot, pid namespace), the pid, and when it started.
-OWNER_PATTERN = r"[0-9a-f]{8}\.[0-9a-f]{8}\.[0-9]+\.[0-9]+\.[0-9]+"
+_OWNER = r"[0-9a-f]{8}\.[0-9a-f]{8}\.[0-9]+\.[0-9]+\.[0-9]+"
 
 
 def current_owner() -> str:
@@ -17,7 +17,7 @@ def current_owner() -> str:
 
 def is_dead(owner: str) -> bool:
     """False also where we cannot tell, as for an owner on another machine."""
-    if not re.fullmatch(OWNER_PATTERN, owner):
+    if not re.fullmatch(_OWNER, owner):
         return False
     machine, boot, namespace, pid, started = owner.split(".")
     our_machine, our_boot, our_namespace, _, our_start = current_owner().split(".")
@@ -26,6 +26,17 @@ def is_dead(owner: str) -> bool:
     if boot != our_boot:
         return True
     return namespace == our_namespace and _start_time(int(pid)) != started and _can_see(int(pid))
+
+
+def is_abandoned(name: str) -> bool:
+    """Whether this is a name of ours, tangram-OWNER-..., whose owner is dead."""
+    match = re.fullmatch(rf"tangram-({_OWNER})-.+", name)
+    return match is not None and is_dead(match[1])
+
+
+def stat_fields(pid: int) -> list[str]:
+    """/proc/PID/stat from the state on, past a name that may hold anything. Empty if it is gone."""
+    return _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
 
 
 @cache
@@ -37,7 +48,7 @@ def _owner_of(pid: int) -> str:
 
 
 def _start_time(pid: int) -> str:
-    fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    fields = stat_fields(pid)
     return fields[19] if fields and fields[0] != "Z" else "0"
 
 

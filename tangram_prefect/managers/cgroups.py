@@ -3,7 +3,6 @@ our own containers'."""
 
 import errno
 import os
-import re
 import signal
 import time
 from collections.abc import Iterable, Iterator
@@ -12,12 +11,11 @@ from functools import cache
 from math import inf
 from pathlib import Path
 
-from ..owner import OWNER_PATTERN, current_owner, is_dead
+from ..owner import current_owner, is_abandoned, stat_fields
 from ..units import format_cores
 
 CONTROLLERS = ("cpuset", "cpu", "cpuacct", "memory", "pids")
 
-_OUR_NAME = re.compile(rf"tangram-({OWNER_PATTERN})-.+")
 # Under v2 a cgroup holds either processes or children with controllers, so ours move in here.
 _HOST_LEAF = "tangram-host"
 
@@ -167,7 +165,7 @@ def clear_abandoned() -> int:
     names = {path.name for top in set(own.folders.values()) for path in Path(top).glob("tangram-*")}
     cleared = 0
     for name in names:
-        if (match := _OUR_NAME.fullmatch(name)) and is_dead(match[1]):
+        if is_abandoned(name):
             group = Cgroup(own.version, {key: f"{top}/{name}" for key, top in own.folders.items()})
             for _ in range(200):
                 group.kill()
@@ -226,7 +224,7 @@ def _enable_controllers(folder: str, names: list[str]) -> None:
 def _is_ours(pid: int) -> bool:
     """Whether this is our process or one of its descendants."""
     while pid and pid != os.getpid():
-        fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+        fields = stat_fields(pid)
         pid = int(fields[1]) if fields else 0
     return bool(pid)
 

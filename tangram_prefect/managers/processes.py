@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..loops import in_thread
+from ..owner import stat_fields
 
 
 async def wait_for_exit(process: subprocess.Popen[bytes]) -> int:
@@ -45,10 +46,8 @@ def signal_tree(pid: int, signal_number: int) -> list[int]:
 
 
 def is_running(pid: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] not in b"ZX"
-    except OSError:
-        return False
+    fields = stat_fields(pid)
+    return bool(fields) and fields[0] not in ("Z", "X")
 
 
 def tree_of(pid: int) -> Iterator[int]:

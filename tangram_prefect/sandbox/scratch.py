@@ -1,16 +1,13 @@
 """Folders on the host that are named for their owner, so that a dead one's can be cleared."""
 
 import os
-import re
 import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..owner import OWNER_PATTERN, current_owner, is_dead
+from ..owner import current_owner, is_abandoned
 from ..telemetry.schema import tangram_home
-
-_NAME = re.compile(rf"tangram-({OWNER_PATTERN})-.+")
 
 
 def make_scratch(lasting: bool) -> Path:
@@ -36,7 +33,7 @@ def clear_abandoned() -> int:
         folder
         for parent in _parents()
         for folder in parent.glob("tangram-*")
-        if (match := _NAME.fullmatch(folder.name)) and is_dead(match[1]) and _is_ours(folder)
+        if is_abandoned(folder.name) and _is_ours(folder)
     ]
     for folder in abandoned:
         remove_tree(folder)
