@@ -1,18 +1,14 @@
 """Light no-op actions a second, against Ray tasks. Each holds one core, as a Ray task does."""
 
 import asyncio
-import os
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from statistics import median
 
 from .harness import measure, report
+from .peers import LOOPBACK_ONLY, private_ray
 
 COUNT = 2000
-# Ray probes the network as it starts, so it gets a namespace that has only loopback.
-LOOPBACK_ONLY = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 def _rate(batch: Callable[[], object]) -> float:
@@ -25,22 +21,9 @@ def _rate(batch: Callable[[], object]) -> float:
 
 
 def ray_tasks() -> float:
-    with tempfile.TemporaryDirectory() as home:
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        os.environ.update(
-            HOME=home,
-            RAY_USAGE_STATS_ENABLED="0",
-            RAY_USAGE_STATS_REPORT_URL="disabled",
-            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
-        )
-        import ray
-
-        ray.init(include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir=home)
-        try:
-            nothing = ray.remote(lambda number: number)
-            return _rate(lambda: ray.get([nothing.remote(n) for n in range(COUNT)]))
-        finally:
-            ray.shutdown()
+    with private_ray() as ray:
+        nothing = ray.remote(lambda number: number)
+        return _rate(lambda: ray.get([nothing.remote(n) for n in range(COUNT)]))
 
 
 def ours(form: str) -> float:

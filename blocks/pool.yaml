@@ -2,7 +2,8 @@
 # Every setting is optional; docs/pools.md lists them.
 version: 1
 memory: 8GiB
-scheduler: paper
+scheduler: adaptive
+objective: act  # or step, for synchronous training
 apis:
   llm:
     concurrency: 16

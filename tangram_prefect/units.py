@@ -1,4 +1,4 @@
-"""Sizes, rates and core lists, as people write them."""
+"""Sizes, rates, durations and core lists, as people write them."""
 
 import re
 from collections.abc import Iterable
@@ -11,6 +11,7 @@ from .scheduling.quotas import Rate
 _NUMBER = r"[0-9]{1,20}(?:\.[0-9]{1,20})?"
 _SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgt])i?)?b?", re.IGNORECASE | re.ASCII)
 _RATE = re.compile(rf"([0-9][0-9_]{{0,20}})\s*(?:/|per)\s*({_NUMBER})?\s*([a-z]+)", re.ASCII)
+_DURATION = re.compile(rf"({_NUMBER})\s*([a-z]*)", re.ASCII)
 _CORE_RANGE = re.compile(r"([0-9]{1,4})(?:\s*-\s*([0-9]{1,4}))?")
 _SECONDS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
@@ -48,6 +49,18 @@ def parse_rate(value: object) -> Rate:
         if units and seconds:
             return Rate(units, seconds)
     raise ConfigError(f"{value!r} is not a rate; write it like 10/s, 600/min or 100/10s")
+
+
+def parse_duration(value: object) -> float:
+    """Seconds, from a number of them or a text such as 90s or 2min."""
+    seconds = 0.0
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        seconds = value
+    elif isinstance(value, str) and (match := _DURATION.fullmatch(value.strip().lower())):
+        seconds = float(match[1]) * _SECONDS.get(match[2] or "s", 0)
+    if not 0 < seconds < 1e15:
+        raise ConfigError(f"{value!r} is not a positive duration; write it like 30, 90s or 2min")
+    return float(seconds)
 
 
 def parse_cores(value: object) -> tuple[int, ...]:

@@ -14,6 +14,7 @@ from ..errors import ConfigError, InfrastructureError
 from .demo import demo
 from .doctor import doctor
 from .output import Report, printable
+from .simulate import simulate
 from .sql import sql
 from .status import clean, status
 from .step import step
@@ -26,7 +27,7 @@ app = App(
     version=lambda: version("tangram-prefect"),
     default_parameter=Parameter(negative=()),
 )
-for subcommand in (demo, step, sql, status, clean, doctor):
+for subcommand in (demo, step, simulate, sql, status, clean, doctor):
     app.command(subcommand)
 
 

@@ -31,6 +31,7 @@ def step(
     pool: Path | None = None,
     cpus: int | None = None,
     scheduler: str | None = None,
+    objective: str | None = None,
     max_turns: int = 10,
     max_tokens: int | None = None,
     temperature: float | None = None,
@@ -68,7 +69,9 @@ def step(
     cpus
         Override the pool's cores.
     scheduler
-        paper, fixed-N, share-N or reserve-N.
+        adaptive, paper, fixed-N, share-N or reserve-N.
+    objective
+        What adaptive shortens: act (the mean action's time) or step.
     max_turns
         The most replies from the endpoint in a trajectory.
     max_tokens
@@ -99,7 +102,7 @@ def step(
     check_seconds("--verifier-timeout", verifier_timeout)
     if group < 1:
         raise ConfigError(f"--group must be at least 1, not {group}")
-    chosen_pool = _pool(pool, cpus, scheduler)
+    chosen_pool = _pool(pool, _given(cpus=cpus, scheduler=scheduler, objective=objective))
     loaded = [replace(task, timeout=verifier_timeout) for task in load_tasks(tasks, limit)]
     sampling = _given(max_tokens=max_tokens, temperature=temperature)
     chosen_agent: object = agent
@@ -133,11 +136,10 @@ def step(
     return Report({**summary.to_dict(), "out": str(out)}, [table(rows)], failure)
 
 
-def _pool(file: Path | None, cpus: int | None, scheduler: str | None) -> "Pool":
+def _pool(file: Path | None, overrides: dict[str, Any]) -> "Pool":
     from ..pool.config import PoolConfig
     from ..pool.pool import pool_from_config, resolve_pool
 
-    overrides = _given(cpus=cpus, scheduler=scheduler)
     PoolConfig.from_arguments(**overrides)
     return pool_from_config(resolve_pool(file)._config.model_copy(update=overrides))
 

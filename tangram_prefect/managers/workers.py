@@ -26,7 +26,7 @@ class Worker(asyncio.Protocol):
     """One process, and the call that it is running."""
 
     def __init__(self) -> None:
-        self.cores: Collection[int] = ()
+        self.cores: Collection[int] | None = None
         self.devices: tuple[int, ...] = ()
         self.alive = True
         self._received = bytearray()
@@ -95,7 +95,7 @@ class Worker(asyncio.Protocol):
             signal_tree(self._process.pid, signal.SIGSTOP)
         else:
             pin_tree(self._process.pid, cores)
-            if not self.cores:
+            if self.cores == ():
                 signal_tree(self._process.pid, signal.SIGCONT)
         self.cores = cores
 

@@ -13,10 +13,10 @@ from pydantic import (
     field_validator,
 )
 
-from ..scheduling.catalog import DEFAULT_SCHEDULER, check_scheduler_name
+from ..scheduling.catalog import DEFAULT_SCHEDULER, check_objective, check_scheduler_name
 from ..scheduling.quotas import ApiLimit, Rate
 from ..settings_files import load_settings, validate
-from ..units import parse_cores, parse_rate, parse_size
+from ..units import parse_cores, parse_duration, parse_rate, parse_size
 
 
 def _not_a_flag(value: object) -> object:
@@ -48,6 +48,8 @@ class PoolConfig(BaseModel):
     gpus: tuple[Annotated[int, Field(ge=0)], ...] = ()
     apis: dict[str, ApiConfig] = {}
     scheduler: Annotated[str, AfterValidator(check_scheduler_name)] = DEFAULT_SCHEDULER
+    objective: Annotated[str, AfterValidator(check_objective)] = "act"
+    max_wait: Annotated[float, PlainValidator(parse_duration)] | None = None
     max_starts: Count | None = None
     image_budget: Annotated[int, BeforeValidator(parse_size)] = 50 * 2**30
 

@@ -47,7 +47,6 @@ def make_needs(
 
 
 def new_request(spec: ActionSpec, in_process: bool = False, age: float = 0.0) -> Request:
-    """A body that runs in the client's own process can be neither moved nor stopped."""
     parent = active_grant.get()
     return Request(
         new_id(),
@@ -55,7 +54,8 @@ def new_request(spec: ActionSpec, in_process: bool = False, age: float = 0.0) ->
         spec.needs,
         current_origin(),
         spec.verifier,
-        spec.preemptible and not in_process,
+        spec.preemptible,
+        in_process,
         parent=parent.action_id if parent else None,
         holding=open_sandboxes.get(),
         age=age,

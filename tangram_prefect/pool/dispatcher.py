@@ -15,6 +15,7 @@ from ..loops import settle
 from ..notices import logger
 from ..scheduling.events import (
     Began,
+    Change,
     Decision,
     Ended,
     Event,
@@ -27,6 +28,7 @@ from ..scheduling.events import (
     Suspend,
     WakeAt,
     Woke,
+    cpus_held,
 )
 from ..scheduling.scheduler import Scheduler
 from .door import Outcome
@@ -36,6 +38,7 @@ from .ticket import Ticket
 
 LONG_WAIT_SECONDS = 60.0
 CLOSED = "the pool has been closed"
+CUT_SHORT = ("cancelled", "refused", "infrastructure_error")
 
 
 class Dispatcher:
@@ -106,18 +109,21 @@ class Dispatcher:
 
     def finish(self, request_id: str, outcome: Outcome) -> None:
         """End an action and record it, unless that has been done."""
-        ticket, now = self.withdraw(request_id)
+        ticket, now = self.withdraw(request_id, outcome)
         if ticket:
             self._recorder.action(ticket, outcome, now)
 
-    def withdraw(self, request_id: str) -> tuple[Ticket | None, float]:
+    def withdraw(
+        self, request_id: str, outcome: Outcome | None = None
+    ) -> tuple[Ticket | None, float]:
         """Take back whatever a request holds. Returns its ticket, once, and the time."""
         with self._lock:
             now = time.monotonic()
             if ticket := self.tickets.pop(request_id, None):
                 if ticket.grant is None:
                     ticket.waited_for = self._scheduler.waits_for(request_id)
-                self._feed(Ended(request_id))
+                finished = outcome is not None and outcome.status not in CUT_SHORT
+                self._feed(Ended(request_id, finished, outcome.cpu_seconds if outcome else None))
         return ticket, now
 
     def tell(self, event: Event) -> None:
@@ -149,29 +155,32 @@ class Dispatcher:
 
     def _carry_out(self, decision: Decision, now: float) -> None:
         if isinstance(decision, WakeAt):
-            self._recorder.grant_change("wake", now, wake_at=decision.time)
+            self._recorder.wake(decision.time, now)
             self._loop.call_soon_threadsafe(self._wake_at, decision.time)
             return
         if (ticket := self.tickets.get(decision.id)) is None:
             return
         match decision:
-            case Start(_, grant, waited_for):
+            case Start(_, grant, waited_for, reason, shared):
                 ticket.grant, ticket.waited_for, ticket.granted_at = grant, waited_for, now
-                ticket.hold(min(grant.cpus, len(grant.cores)), now)
+                ticket.width_reason = reason
+                ticket.hold(cpus_held(grant.cpus, len(grant.cores), shared), now)
                 grant.cores = self._nodes[grant.node].real_cores(grant.cores)
                 ticket.decide(None)
             case Refuse(_, reason, transient):
                 ticket.decide((InfrastructureError if transient else RefusedError)(reason))
-            case Resize(_, cores) | Resume(_, cores):
-                self._regrant(ticket, type(decision).__name__.lower(), cores, now)
+            case Resize(_, cores, reason, shared) | Resume(_, cores, reason, shared):
+                self._regrant(ticket, decision, cores, shared, now)
             case Suspend():
-                self._regrant(ticket, "suspend", (), now)
+                self._regrant(ticket, decision, (), 0, now)
 
-    def _regrant(self, ticket: Ticket, decision: str, cores: tuple[int, ...], now: float) -> None:
+    def _regrant(
+        self, ticket: Ticket, change: Change, cores: tuple[int, ...], shared: int, now: float
+    ) -> None:
         assert ticket.grant is not None
-        ticket.hold(len(cores), now)
+        ticket.hold(cpus_held(ticket.grant.cpus, len(cores), shared), now)
         ticket.grant.cores = self._nodes[ticket.grant.node].real_cores(cores)
-        self._recorder.grant_change(decision, now, ticket.request.id, ticket.grant.cores)
+        self._recorder.grant_change(change, ticket, now)
         self._loop.call_soon_threadsafe(lambda: ticket.on_regrant and ticket.on_regrant())
 
     def _wake_at(self, moment: float) -> None:

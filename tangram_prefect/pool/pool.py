@@ -12,13 +12,16 @@ from typing import Self
 from ..context import Process
 from ..errors import ConfigError, RefusedError
 from ..scheduling.catalog import make_scheduler
+from ..scheduling.profiles import Profiles
 from ..scheduling.quotas import Quota
 from ..scheduling.scheduler import Scheduler
+from ..telemetry.schema import tangram_home
 from ..telemetry.writer import process_writer
 from .config import PoolConfig
 from .door import Door
 from .local import LocalPool
 from .node import Node, describe_machine
+from .profile_file import ProfileFile
 from .recorder import Recorder
 
 _entered: ContextVar[tuple["Pool", ...]] = ContextVar("tangram_pools", default=())
@@ -41,7 +44,9 @@ class Pool:
         memory: What sandboxes and actions may reserve in all. By default, the machine's.
         gpus: A count, or a list of device numbers. None are used unless named here.
         apis: Limits by name, such as `{"search": {"concurrency": 4, "rate": "10/s"}}`.
-        scheduler: "paper", or one of the baselines "fixed-N", "share-N" and "reserve-N".
+        scheduler: "adaptive", "paper", or a baseline: "fixed-N", "share-N" or "reserve-N".
+        objective: What `adaptive` shortens: "act", the mean action's time, or "step".
+        max_wait: Seconds after which `adaptive` puts a wait for cores ahead of its ranking.
         max_starts: How many sandboxes may be starting at once.
         image_budget: The disk space for images that we pull or unpack. By default, 50GiB.
     """
@@ -55,6 +60,8 @@ class Pool:
         gpus: int | Iterable[int] | None = None,
         apis: Mapping[str, Mapping[str, object]] | None = None,
         scheduler: str | None = None,
+        objective: str | None = None,
+        max_wait: float | str | None = None,
         max_starts: int | None = None,
         image_budget: str | int | None = None,
     ) -> None:
@@ -66,6 +73,8 @@ class Pool:
                 gpus=gpus,
                 apis=apis,
                 scheduler=scheduler,
+                objective=objective,
+                max_wait=max_wait,
                 max_starts=max_starts,
                 image_budget=image_budget,
             )
@@ -125,10 +134,13 @@ class Pool:
         self._used_outside_blocks = False
         self._local: LocalPool | None = None
 
-    def _new_scheduler(self) -> Scheduler:
-        limits = {name: api.limit() for name, api in self._config.apis.items()}
+    def _new_scheduler(self, profiles: Profiles | None = None) -> Scheduler:
+        config = self._config
+        limits = {name: api.limit() for name, api in config.apis.items()}
         try:
-            scheduler = make_scheduler(self._config.scheduler, [self._spec], limits)
+            scheduler = make_scheduler(
+                config.scheduler, [self._spec], limits, config.objective, config.max_wait, profiles
+            )
         except ValueError as error:
             raise ConfigError(f"scheduler: {error}") from None
         # Rate windows outlast a restart, or each new step would open with a second burst.
@@ -143,7 +155,9 @@ class Pool:
             if self._local is None:
                 recorder = Recorder(process_writer(), self._config.scheduler)
                 nodes = [Node(self._spec, self._cores, self._config)]
-                self._local = LocalPool(nodes, self._new_scheduler(), recorder)
+                self._profile_file = ProfileFile(tangram_home())
+                scheduler = self._new_scheduler(self._profile_file.profiles)
+                self._local = LocalPool(nodes, scheduler, recorder)
                 _running_pools.add(self)
             return self._local
 
@@ -152,6 +166,7 @@ class Pool:
             if self._local:
                 try:
                     self._local.close()
+                    self._profile_file.save()
                 finally:
                     self._local = None
                     _running_pools.discard(self)

@@ -5,7 +5,7 @@ import time
 
 from ..context import new_id
 from ..sandbox.session import Session
-from ..scheduling.events import Origin
+from ..scheduling.events import Change, Origin
 from ..scheduling.resources import Elastic
 from ..telemetry.writer import TelemetryWriter
 from .door import Outcome, Usage, Verdict
@@ -62,6 +62,8 @@ class Recorder:
             exit_code=outcome.exit_code,
             error=outcome.error and outcome.error[:_MAX_ERROR_CHARACTERS],
             scheduler=self.scheduler,
+            width_reason=ticket.width_reason,
+            suspended_s=ticket.seconds_suspended(now),
         )
         self._writer.write("actions", row)
         if open_trajectory := self._trajectories.get(request.origin.trajectory):
@@ -72,23 +74,22 @@ class Recorder:
                 usage.queue_seconds += queue
                 usage.cpu_seconds_used += outcome.cpu_seconds or 0.0
 
-    def grant_change(
-        self,
-        decision: str,
-        now: float,
-        action_id: str | None = None,
-        cores: tuple[int, ...] | None = None,
-        wake_at: float | None = None,
-    ) -> None:
-        row = {
-            "change_id": new_id(),
-            "action_id": action_id,
-            "decision": decision,
-            "decided_at": self._epoch + now,
-            "cores": cores,
-            "wake_at": wake_at and self._epoch + wake_at,
-        }
-        self._writer.write("grant_changes", row)
+    def grant_change(self, change: Change, ticket: Ticket, now: float) -> None:
+        self._decision(
+            type(change).__name__.lower(),
+            now,
+            action_id=change.id,
+            cores=ticket.grant and ticket.grant.cores,
+            cpus_held=ticket.cpus_held,
+            reason=change.reason,
+        )
+
+    def wake(self, moment: float, now: float) -> None:
+        self._decision("wake", now, wake_at=self._epoch + moment)
+
+    def _decision(self, decision: str, now: float, **details: object) -> None:
+        row = {"change_id": new_id(), "decision": decision, "decided_at": self._epoch + now}
+        self._writer.write("grant_changes", row | details)
 
     def sandbox(
         self, ticket: Ticket, outcome: Outcome, session: Session | None, now: float

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..scheduling.events import Request
+from ..scheduling.events import Request, clock_pace
 from ..scheduling.resources import Grant
 
 
@@ -24,21 +24,27 @@ class Ticket:
     # For a sandbox that has its memory: "image", then "start" (a free slot), then "boot".
     preparing: str = "image"
     boot_at: float | None = None
-    cpus_held: int = 0
+    width_reason: str | None = None
+    cpus_held: float = 0
     _held_since: float = 0.0
     _core_seconds: float = 0.0
+    _seconds_suspended: float = 0.0
 
     @property
     def pace(self) -> float:
-        """The share of its minimum that the action holds."""
-        return self.cpus_held / (self.request.needs.min_cpus or 1)
+        return clock_pace(self.request, self.cpus_held)
 
-    def hold(self, cpus: int, now: float) -> None:
+    def hold(self, cpus: float, now: float) -> None:
         self._core_seconds = self.core_seconds(now)
+        self._seconds_suspended = self.seconds_suspended(now)
         self.cpus_held, self._held_since = cpus, now
 
     def core_seconds(self, now: float) -> float:
         return self._core_seconds + self.cpus_held * (now - self._held_since)
+
+    def seconds_suspended(self, now: float) -> float:
+        is_suspended = self._held_since and self.request.needs.cpu and not self.cpus_held
+        return self._seconds_suspended + (now - self._held_since if is_suspended else 0.0)
 
     def decide(self, error: Exception | None) -> None:
         callback, self.on_decision = self.on_decision, None

@@ -1,23 +1,16 @@
 """Task files: JSON Lines or a JSON array, plain or gzipped."""
 
-import json
 import os
-import re
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from ..errors import ConfigError
 from ..scheduling.resources import is_count
-from ..textfiles import read_text
+from ..textfiles import json_rows, read_text
 from .coding import CodingTask
 from .task_formats import FieldError, task_from_row
 
 MAX_BYTES = 512 * 2**20
 SAMPLE_TASKS = Path(__file__).with_name("sample_tasks.jsonl")
-
-# Files joined with `cat` keep each one's byte-order mark.
-_BLANK = re.compile(r"[\s\ufeff]*")
 
 
 def load_tasks(path: str | os.PathLike[str], limit: int | None = None) -> list[CodingTask]:
@@ -33,7 +26,7 @@ def load_tasks(path: str | os.PathLike[str], limit: int | None = None) -> list[C
     )
     tasks: list[CodingTask] = []
     first_seen: dict[str, int] = {}
-    for line, row in _rows(file, read_text(file, MAX_BYTES)):
+    for line, row in json_rows(file, read_text(file, MAX_BYTES)):
         if not isinstance(row, dict):
             raise ConfigError(
                 f"{file}, line {line}: expected a task as a JSON object, not {row!r:.60}"
@@ -54,36 +47,3 @@ def load_tasks(path: str | os.PathLike[str], limit: int | None = None) -> list[C
     if not tasks:
         raise ConfigError(f"{file}: it has no tasks")
     return tasks
-
-
-def _rows(file: Path, text: str) -> Iterator[tuple[int, Any]]:
-    """Each value and the line it starts on. Values may span lines, and be within one array."""
-    decoder, line, counted = json.JSONDecoder(), 1, 0
-
-    def skip(position: int) -> int:
-        nonlocal line, counted
-        end = blank.end() if (blank := _BLANK.match(text, position)) else position
-        line, counted = line + text.count("\n", counted, end), end
-        return end
-
-    position = skip(0)
-    if in_array := text.startswith("[", position):
-        position = skip(position + 1)
-    while position < len(text):
-        if in_array and text[position] == "]":
-            in_array, position = False, skip(position + 1)
-            continue
-        try:
-            row, end = decoder.raw_decode(text, position)
-        except json.JSONDecodeError as error:
-            where = f"line {error.lineno}, " if error.lineno != line else ""
-            problem = f"{error.msg.removesuffix(' at')} at {where}column {error.colno}"
-            raise ConfigError(f"{file}, line {line}: not valid JSON: {problem}") from None
-        except (ValueError, RecursionError) as error:
-            raise ConfigError(f"{file}, line {line}: not valid JSON: {error}") from None
-        yield line, row
-        position = skip(end)
-        if text.startswith(",", position):
-            position = skip(position + 1)
-    if in_array:
-        raise ConfigError(f"{file}, line {line}: the array is never closed; is the file cut short?")

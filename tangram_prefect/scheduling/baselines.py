@@ -7,18 +7,20 @@ from dataclasses import dataclass, field, replace
 from .events import Request
 from .line import Candidate, Waiter
 from .quotas import ApiLimit
-from .resources import CPU, Elastic, Grant, NodeSpec
+from .resources import CPU, Elastic, Grant, NodeSpec, allowed_widths
 from .scheduler import Scheduler
 
 
 class _Baseline(Scheduler):
+    _width_reason = "baseline"
+
     def __init__(self, nodes: Iterable[NodeSpec], apis: Mapping[str, ApiLimit], width: int) -> None:
         super().__init__(nodes, apis)
         self._width = width
 
     def _workers(self, request: Request, most: int) -> int:
         cpu = request.needs.cpu
-        return max(cpu.min, min(cpu.max, most)) if isinstance(cpu, Elastic) else cpu
+        return allowed_widths(cpu, most)[-1] if isinstance(cpu, Elastic) else cpu
 
     def _largest_node(self, node: str | None) -> int:
         return max(book.capacity for book in self.ledger.books_for(node))

@@ -1,6 +1,6 @@
 """Placement of exclusive cores on NUMA nodes."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class CoreMap:
@@ -21,7 +21,14 @@ class CoreMap:
             del domain[:missing]
         return tuple(taken)
 
-    def give_back(self, cores: tuple[int, ...]) -> None:
+    def take_near(self, core: int) -> int:
+        """One more core, from the same NUMA node if that has any."""
+        if not self._home[core]:
+            return self.take(1)[0]
+        self.free -= 1
+        return self._home[core].pop()
+
+    def give_back(self, cores: Collection[int]) -> None:
         self.free += len(cores)
         for core in cores:
             self._home[core].append(core)

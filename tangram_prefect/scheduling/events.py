@@ -31,6 +31,8 @@ class Request:
     origin: Origin
     verifier: bool = False
     preemptible: bool = True
+    # Its body runs in the client's own process, where it cannot be moved, stopped or slowed.
+    in_process: bool = False
     # Set for a command, which must run where its sandbox is.
     node: str | None = None
     sandbox: str | None = None
@@ -63,6 +65,9 @@ class Ended:
     """The request is over, whether it ran or was still waiting."""
 
     id: str
+    # False if it was cut short from outside, so that its time says nothing of its length.
+    finished: bool = True
+    cpu_seconds: float | None = None
 
 
 @dataclass(slots=True)
@@ -91,23 +96,32 @@ class Start:
     id: str
     grant: Grant
     waited_for: str | None = None
+    # Why it got its width. docs/telemetry.md lists the reasons, here and below.
+    reason: str | None = None
+    # How many of its cores it shares, half and half, with one other action.
+    shared: int = 0
 
 
 @dataclass(slots=True)
 class Resize:
     id: str
     cores: tuple[int, ...]
+    reason: str | None = None
+    shared: int = 0
 
 
 @dataclass(slots=True)
 class Suspend:
     id: str
+    reason: str | None = None
 
 
 @dataclass(slots=True)
 class Resume:
     id: str
     cores: tuple[int, ...]
+    reason: str | None = None
+    shared: int = 0
 
 
 @dataclass(slots=True)
@@ -124,4 +138,15 @@ class WakeAt:
     time: float
 
 
-Decision = Start | Resize | Suspend | Resume | Refuse | WakeAt
+Change = Resize | Suspend | Resume
+Decision = Start | Change | Refuse | WakeAt
+
+
+def cpus_held(workers: int, cores: int, shared: int) -> float:
+    """What a grant is worth, in whole cores."""
+    return min(workers, cores - shared / 2)
+
+
+def clock_pace(request: Request, held: float) -> float:
+    """How fast an action's timeout runs down: at the share of its minimum that it holds."""
+    return min(1.0, held / least) if (least := request.needs.min_cpus) else 1.0

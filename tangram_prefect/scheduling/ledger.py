@@ -135,7 +135,7 @@ class Draft:
     def _roomiest(self, needs: Needs, cpus: int) -> str:
         def rank(name: str) -> tuple[bool, int, int]:
             lacking = _lacking(self.spare[name], needs, cpus)
-            hopeless = bool(lacking and _too_small(self._books[name], needs))
+            hopeless = bool(_too_small(self._books[name], needs))
             return hopeless, len(lacking), -self.spare[name].cpus
 
         return min(self.spare, key=rank)

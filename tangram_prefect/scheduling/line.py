@@ -6,7 +6,7 @@ looked at, so a decision costs the same however many are waiting.
 
 import heapq
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from .events import Request
@@ -15,6 +15,9 @@ from .resources import CPU, GPU, MEMORY
 
 # A resource and the node it is on. APIs belong to no node.
 Claim = tuple[str, str | None]
+
+# A polite waiter that has lost this many turns, each for want of another resource, stops being so.
+MOST_MISSED_TURNS = 2
 
 
 @dataclass(slots=True)
@@ -25,6 +28,8 @@ class Waiter:
     # The fewest exclusive cores that it starts on.
     cpus: int = 0
     waited_for: str | None = None
+    lacked: Sequence[str] = ()
+    missed_turns: int = 0
 
 
 @dataclass(slots=True)
@@ -45,8 +50,13 @@ class Lane:
 
 
 class Line:
-    def __init__(self, nodes: Iterable[str]) -> None:
+    """In a `polite` line, a waiter holds others back only from what it is short of itself."""
+
+    def __init__(self, nodes: Iterable[str], polite: bool) -> None:
         self._nodes = tuple(nodes)
+        self._polite = polite
+        self._claimed: dict[Claim, str] = {}
+        self._short: dict[Claim, str] = {}
         self._lanes: dict[object, Lane] = {}
         self._lane_key: dict[str, object] = {}
 
@@ -78,6 +88,11 @@ class Line:
     def is_short_of(self, resource: str) -> bool:
         return any(lane.waits_for == resource for lane in self._lanes.values())
 
+    def keeps(self, resource: str, node: str, parents_wait: bool) -> bool:
+        """Whether what comes free of a resource is meant for someone in the line."""
+        kept = self._short if parents_wait else self._claimed
+        return bool(self._lanes) and (resource, node) in kept
+
     def wanting(self, resource: str, node: str) -> Iterator[Waiter]:
         """Those that wait for a node's resource, oldest first."""
         lanes = [lane for lane in self._lanes.values() if (resource, node) in lane.claims]
@@ -91,8 +106,8 @@ class Line:
         same goes for a sandbox, since the gate has left room for them.
         """
         chosen: list[Candidate] = []
-        claimed: dict[Claim, str] = {}
-        short: dict[Claim, str] = {}
+        self._claimed.clear()
+        self._short.clear()
         heads = []
         for lane in self._lanes.values():
             rest = iter(lane.waiters.values())
@@ -104,19 +119,27 @@ class Line:
             needs = waiter.request.needs
             node, lacking = draft.fit(needs, waiter.cpus, waiter.node)
             lenient = waiter.request.is_sandbox or (parents_wait and lane.nested)
-            ahead = short if lenient else claimed
+            ahead = self._short if lenient else self._claimed
             cause = lacking[0] if lacking else _first_shared(lane.claims, ahead)
             if cause:
                 lane.waits_for = cause
-                if len(self._lanes) > 1:
-                    claimed |= dict.fromkeys(lane.claims, cause)
-                    short |= dict.fromkeys(self._claims(lacking, waiter.node), cause)
+                if self._polite or len(self._lanes) > 1:
+                    self._hold_back(waiter, lane, lacking, cause)
                 continue
             draft.take(needs, waiter.cpus, node)
             chosen.append(Candidate(waiter, node, waiter.cpus, needs.min_gpus))
             if follower := next(rest, None):
                 heapq.heappush(heads, (follower.order, follower, rest, lane))
         return chosen
+
+    def _hold_back(self, waiter: Waiter, lane: Lane, lacking: list[str], cause: str) -> None:
+        short = self._claims(lacking, waiter.node)
+        if lacking and not set(lacking) <= set(waiter.lacked):
+            waiter.missed_turns += bool(waiter.lacked)
+        waiter.lacked = lacking or waiter.lacked
+        yields = self._polite and waiter.missed_turns < MOST_MISSED_TURNS
+        self._claimed |= dict.fromkeys(short if yields else lane.claims, cause)
+        self._short |= dict.fromkeys(short, cause)
 
     def _claims(self, resources: Iterable[str], node: str | None) -> frozenset[Claim]:
         nodes = self._nodes if node is None else (node,)

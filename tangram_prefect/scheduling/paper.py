@@ -7,7 +7,7 @@ from .allocation import AllocationTable, Options
 from .estimate import Completion, total_completion
 from .ledger import Draft
 from .line import Candidate
-from .resources import CPU, GPU, Elastic, Needs
+from .resources import CPU, GPU, Elastic, Needs, allowed_widths
 from .scheduler import Scheduler
 
 # The estimate looks this far down the line, which bounds the cost of a decision.
@@ -15,12 +15,12 @@ HORIZON = 64
 
 
 class PaperScheduler(Scheduler):
+    _width_reason = "least_total_time"
+
     def _arrange(self, candidates: list[Candidate], draft: Draft, now: float) -> list[Candidate]:
         partitions: defaultdict[tuple[str, str], list[Candidate]] = defaultdict(list)
         for candidate in candidates:
-            needs = candidate.waiter.request.needs
-            if needs.elastic:
-                resource = CPU if isinstance(needs.cpu, Elastic) else GPU
+            if resource := self._widened_in(candidate.waiter.request.needs):
                 partitions[resource, candidate.node].append(candidate)
         postponed: set[str] = set()
         for (resource, node), members in partitions.items():
@@ -35,6 +35,11 @@ class PaperScheduler(Scheduler):
                 candidate.waiter.waited_for = resource
                 postponed.add(candidate.waiter.request.id)
         return [each for each in candidates if each.waiter.request.id not in postponed]
+
+    def _widened_in(self, needs: Needs) -> str | None:
+        if needs.elastic is None:
+            return None
+        return CPU if isinstance(needs.cpu, Elastic) else GPU
 
     def _choose_widths(
         self,
@@ -109,5 +114,4 @@ def _options(needs: Needs, resource: str, units: int) -> Options:
     amount = needs.cpu if resource == CPU else needs.gpus
     if not isinstance(amount, Elastic):
         return [(amount, needs.duration(amount))]
-    widths = range(amount.min, min(amount.max, units) + 1)
-    return [(width, amount.duration(width)) for width in widths]
+    return [(width, amount.duration(width)) for width in allowed_widths(amount, units)]

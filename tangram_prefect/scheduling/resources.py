@@ -1,6 +1,7 @@
 """Resource vectors: what an action asks for, what a node has, and what a grant holds."""
 
-from collections.abc import Mapping
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from math import isfinite
@@ -25,13 +26,15 @@ class Elastic:
 
     `speedup` maps a count to how many times faster the action runs than on one unit, such as
     `{2: 1.9, 8: 5.0}`. Counts in between are interpolated, and nothing is gained past the last.
-    `seconds` is its usual duration on one unit.
+    `seconds` is its usual duration on one unit. `counts` lists the only numbers of workers that
+    it can start, such as `(1, 2, 4, 8)`.
     """
 
     min: int
     max: int
     speedup: Mapping[int, float] | None = field(default=None, hash=False)
     seconds: float | None = None
+    counts: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         if not (is_count(self.min) and is_count(self.max) and 1 <= self.min <= self.max):
@@ -48,19 +51,44 @@ class Elastic:
                 "Elastic: speedup must map counts to positive factors, such as {2: 1.9, 8: 5.0}, "
                 f"not {self.speedup!r}"
             )
+        if self.counts is not None:
+            object.__setattr__(self, "counts", self._checked_counts(self.counts))
 
     def duration(self, units: int) -> float:
         """The expected seconds on this many units."""
         return (self.seconds or ASSUMED_SECONDS) / self._factor(units)
 
+    def _checked_counts(self, given: object) -> tuple[int, ...]:
+        if isinstance(given, list | tuple | range | set) and given and all(map(is_count, given)):
+            counts = tuple(sorted(set(given)))
+            if (counts[0], counts[-1]) == (self.min, self.max):
+                return counts
+        raise ValueError(
+            f"Elastic: counts must be whole numbers that start at {self.min} and end at "
+            f"{self.max}, not {given!r:.80}"
+        )
+
     def _factor(self, units: int) -> float:
         if not self.speedup:
-            return 1 / (ASSUMED_SERIAL + (1 - ASSUMED_SERIAL) / units)
+            return amdahl(ASSUMED_SERIAL, units)
         points = sorted({1: 1.0, **self.speedup}.items())
         for (low, slow), (high, fast) in pairwise(points):
             if units <= high:
                 return slow + (fast - slow) * (units - low) / (high - low)
         return points[-1][1]
+
+
+def allowed_widths(amount: Elastic, most: int) -> Sequence[int]:
+    """The allowed counts up to `most`, narrowest first. The minimum is always among them."""
+    most = max(amount.min, min(amount.max, most))
+    if amount.counts:
+        return amount.counts[: bisect_right(amount.counts, most)]
+    return range(amount.min, most + 1)
+
+
+def amdahl(serial: float, cores: float) -> float:
+    """The speed on some cores, or on a share of one, relative to one whole core."""
+    return cores if cores <= 1 else 1 / (serial + (1 - serial) / cores)
 
 
 def is_count(value: object) -> bool:
@@ -79,6 +107,8 @@ class Needs:
     gpus: int | Elastic = 0
     memory: int = 0
     apis: tuple[tuple[str, int], ...] = ()
+    # The usual duration of an action that is not elastic.
+    seconds: float = ASSUMED_SECONDS
 
     # Derived once, because the scheduler reads them on every event.
     min_cpus: int = field(init=False, compare=False)
@@ -99,7 +129,7 @@ class Needs:
         object.__setattr__(self, "resources", frozenset(resources))
 
     def duration(self, units: int) -> float:
-        return self.elastic.duration(units) if self.elastic else ASSUMED_SECONDS
+        return self.elastic.duration(units) if self.elastic else self.seconds
 
 
 def _minimum(name: str, amount: int | Elastic) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from itertools import count
+from math import inf
 
 from .events import (
     ApiDeclared,
@@ -27,10 +28,13 @@ from .resources import MEMORY, Grant, NodeSpec, format_bytes
 class Scheduler:
     """Starts each action at its minimum, first come first served."""
 
+    _polite_line = False
+    _width_reason = "minimum"
+
     def __init__(self, nodes: Iterable[NodeSpec], apis: Mapping[str, ApiLimit]) -> None:
         specs = list(nodes)
         self.ledger = Ledger(specs, apis)
-        self._line = Line(self.ledger.nodes)
+        self._line = Line(self.ledger.nodes, self._polite_line)
         self._gate = MemoryGate(specs)
         self._nesting = NestingGuard(self.ledger)
         self._arrivals = count()
@@ -44,8 +48,9 @@ class Scheduler:
             case Submitted(request):
                 arrival = request.id
                 if reason := self._refusal(request):
-                    return [Refuse(request.id, f"{_describe(request)} {reason}")]
-                self._accept(request)
+                    decisions.append(Refuse(request.id, f"{_describe(request)} {reason}"))
+                else:
+                    self._accept(request)
             case Ended(request_id):
                 self._end(request_id, now)
             case Began(request_id):
@@ -59,13 +64,17 @@ class Scheduler:
                 decisions += self._open_gate(arrival, now)
             if self._line and self._start_what_fits(arrival, now, decisions):
                 continue
+            if self._advance(arrival, now, decisions):
+                continue
             if not (self._nesting.parents_wait and (stuck := self._nesting.deadlocked_child())):
                 break
             child, reason = stuck
             decisions.append(Refuse(child.id, f"{_describe(child)} {reason}"))
             self._end(child.id, now)
-        if self.ledger.quotas and self._line:
-            decisions += self._wake_for_rates(now)
+        self._conclude(decisions, now)
+        if (moment := self._next_wake(now)) < inf and not now < self._wake_at <= moment:
+            self._wake_at = moment
+            decisions.append(WakeAt(moment))
         return decisions
 
     def waits_for(self, request_id: str) -> str | None:
@@ -92,8 +101,38 @@ class Scheduler:
         request = candidate.waiter.request
         return self.ledger.take(request, candidate.node, candidate.cpus, candidate.gpus, now)
 
+    def _start(self, candidate: Candidate, now: float) -> Start:
+        waiter = candidate.waiter
+        request = waiter.request
+        self._nesting.forget(request.id)
+        reason = self._width_reason if request.needs.elastic else "as_asked"
+        return Start(request.id, self._grant(candidate, now), waiter.waited_for, reason)
+
+    def _draft(self, now: float) -> Draft:
+        return Draft(self.ledger, now)
+
+    def _enqueue(self, waiter: Waiter) -> None:
+        """Take in a request that has passed the memory gate."""
+        self._line.add(waiter)
+
+    def _dequeue(self, request_id: str) -> None:
+        if request_id in self._line:
+            self._line.remove(request_id)
+
+    def _advance(self, arrival: str | None, now: float, out: list[Decision]) -> bool:
+        """Start what waits outside the line. Returns whether the line needs another look."""
+        return False
+
+    def _conclude(self, decisions: list[Decision], now: float) -> None:
+        """Add to an event's decisions, once all that can start has."""
+
+    def _next_wake(self, now: float) -> float:
+        if not (self.ledger.quotas and self._line):
+            return inf
+        return min(quota.next_relief(now) or inf for quota in self.ledger.quotas.values())
+
     def _end_trajectory(self, trajectory: str) -> None:
-        """Only reservation keeps anything for a trajectory."""
+        """Drop whatever is kept for a trajectory."""
 
     def _refusal(self, request: Request) -> str | None:
         if reason := self._why_never(request):
@@ -107,13 +146,13 @@ class Scheduler:
         request = waiter.request
         gated = request.needs.memory or request.is_sandbox
         for passed in self._gate.add(waiter) if gated else (waiter,):
-            self._line.add(passed)
+            self._enqueue(passed)
 
     def _end(self, request_id: str, now: float) -> None:
         if request_id in self.ledger.held:
             self.ledger.release(request_id, now)
-        elif request_id in self._line:
-            self._line.remove(request_id)
+        else:
+            self._dequeue(request_id)
         self._gate.forget(request_id)
         self._nesting.forget(request_id)
 
@@ -135,13 +174,13 @@ class Scheduler:
             # Lanes are kept in the order of joining.
             waiter.order = next(self._arrivals)
             waiter.waited_for = None if waiter.request.id == arrival else MEMORY
-            self._line.add(waiter)
+            self._enqueue(waiter)
         for waiter in self._gate.recall() if passed else ():
-            self._line.remove(waiter.request.id)
+            self._dequeue(waiter.request.id)
 
     def _start_what_fits(self, arrival: str | None, now: float, out: list[Decision]) -> bool:
         """Returns whether these starts may have opened the gate to others."""
-        draft = Draft(self.ledger, now)
+        draft = self._draft(now)
         candidates = self._line.candidates(draft, self._nesting.parents_wait)
         took_memory = False
         for candidate in self._arrange(candidates, draft, now) if candidates else ():
@@ -150,19 +189,11 @@ class Scheduler:
             if request.id != arrival and not waiter.waited_for:
                 waiter.waited_for = self._line.waits_for(request.id)
             self._line.remove(request.id)
-            self._nesting.forget(request.id)
             if request.needs.memory and not request.is_sandbox:
                 self._gate.forget(request.id)
                 took_memory = True
-            out.append(Start(request.id, self._grant(candidate, now), waiter.waited_for))
+            out.append(self._start(candidate, now))
         return took_memory and bool(self._gate.waiting)
-
-    def _wake_for_rates(self, now: float) -> list[Decision]:
-        reliefs = [at for quota in self.ledger.quotas.values() if (at := quota.next_relief(now))]
-        if not reliefs or now < self._wake_at <= min(reliefs):
-            return []
-        self._wake_at = min(reliefs)
-        return [WakeAt(self._wake_at)]
 
 
 def _describe(request: Request) -> str:

@@ -50,6 +50,8 @@ TABLES = {
         "exit_code": "INTEGER",
         "error": "VARCHAR",
         "scheduler": "VARCHAR",
+        "width_reason": "VARCHAR",
+        "suspended_s": "DOUBLE",
     },
     "grant_changes": {
         "change_id": "VARCHAR",
@@ -58,6 +60,8 @@ TABLES = {
         "decided_at": TIME,
         "cores": "INTEGER[]",
         "wake_at": TIME,
+        "cpus_held": "DOUBLE",
+        "reason": "VARCHAR",
     },
     "sandboxes": {
         "sandbox": "VARCHAR",

@@ -1,22 +1,25 @@
 """Drives a scheduler by hand, and checks promise 1 after every event, from its decisions alone."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import count
 
 from tangram_prefect.scheduling.catalog import make_scheduler
 from tangram_prefect.scheduling.events import (
     Began,
+    Change,
     Ended,
     Origin,
     Refuse,
     Request,
+    Resume,
     Start,
     Submitted,
+    Suspend,
     TrajectoryEnded,
     WakeAt,
     Woke,
 )
-from tangram_prefect.scheduling.resources import Elastic, Needs, NodeSpec
+from tangram_prefect.scheduling.resources import Elastic, Needs, NodeSpec, allowed_widths
 
 
 def node(cpus=4, memory=100, gpus=0, name="a"):
@@ -24,19 +27,21 @@ def node(cpus=4, memory=100, gpus=0, name="a"):
 
 
 class Bench:
-    def __init__(self, scheduler="paper", nodes=None, apis=None):
+    def __init__(self, scheduler="paper", nodes=None, apis=None, **options):
         self.name = scheduler
         self.nodes = {spec.name: spec for spec in nodes or [node()]}
         self.apis = apis or {}
-        self.scheduler = make_scheduler(scheduler, self.nodes.values(), self.apis)
+        self.scheduler = make_scheduler(scheduler, self.nodes.values(), self.apis, **options)
         self.now = 0.0
         self.requests, self.running, self.refused, self.waited_for = {}, {}, {}, {}
         self.waiting, self.wakes, self.calls = [], [], []
+        self.shared, self.reasons = {}, {}
         self._ids = count()
 
-    def submit(self, cpu=0, gpus=0, memory=0, apis=(), trajectory=None, group=None, **fields):
-        needs, origin = Needs(cpu, gpus, memory, apis), Origin(trajectory=trajectory, group=group)
-        request = Request(f"r{next(self._ids)}", "work", needs, origin, **fields)
+    def submit(self, cpu=0, gpus=0, memory=0, apis=(), name="work", **fields):
+        whose = {key: fields.pop(key, None) for key in ("trajectory", "group", "task")}
+        needs = Needs(cpu, gpus, memory, apis)
+        request = Request(f"r{next(self._ids)}", name, needs, Origin(**whose), **fields)
         self.requests[request.id] = request
         self.waiting.append(request.id)
         self.feed(Submitted(request))
@@ -45,11 +50,17 @@ class Bench:
     def sandbox(self, memory, **fields):
         return self.submit(memory=memory, is_sandbox=True, **fields)
 
-    def end(self, request_id):
+    def command(self, cpu=1, **fields):
+        return self.submit(cpu, **{"sandbox": "box", "node": "a", **fields})
+
+    def cores(self, request_id):
+        return len(self.running[request_id].cores) if request_id in self.running else 0
+
+    def end(self, request_id, **how):
         self.running.pop(request_id, None)
         if request_id in self.waiting:
             self.waiting.remove(request_id)
-        self.feed(Ended(request_id))
+        self.feed(Ended(request_id, **how))
 
     def end_trajectory(self, trajectory):
         self.feed(TrajectoryEnded(trajectory))
@@ -69,11 +80,17 @@ class Bench:
                 assert decision.time > self.now
                 self.wakes.append(decision.time)
                 continue
+            self.reasons[decision.id] = decision.reason
+            if isinstance(decision, Change):
+                self._change(decision)
+                continue
             self.waiting.remove(decision.id)
             if isinstance(decision, Refuse):
                 self.refused[decision.id] = decision
             else:
                 assert isinstance(decision, Start)
+                assert len(decision.grant.cores) >= self.requests[decision.id].needs.min_cpus
+                self.shared[decision.id] = decision.shared
                 self.running[decision.id] = decision.grant
                 self.waited_for[decision.id] = decision.waited_for
                 self.calls += [(self.now, *use) for use in self.requests[decision.id].needs.apis]
@@ -82,6 +99,18 @@ class Bench:
         for request_id in started:
             if self.requests[request_id].needs.apis:
                 self.feed(Began(request_id))
+
+    def _change(self, change):
+        grant, request = self.running[change.id], self.requests[change.id]
+        assert change.reason and not request.in_process
+        assert isinstance(change, Resume) == (not grant.cores)
+        if isinstance(change, Suspend):
+            assert request.preemptible and not request.verifier
+            assert not (request.needs.apis or request.needs.gpus)
+            grant.cores, self.shared[change.id] = (), 0
+        else:
+            assert request.needs.min_cpus <= len(change.cores) <= grant.cpus
+            grant.cores, self.shared[change.id] = change.cores, change.shared
 
     def check(self):
         for request_id, grant in self.running.items():
@@ -104,17 +133,23 @@ class Bench:
     def _check_whole(self, request, grant):
         needs = request.needs
         for asked, given in ((needs.cpu, grant.cpus), (needs.gpus, grant.gpus)):
-            assert asked.min <= given <= asked.max if isinstance(asked, Elastic) else given == asked
+            assert given in (
+                allowed_widths(asked, given) if isinstance(asked, Elastic) else [asked]
+            )
         assert grant.memory_bytes == needs.memory
-        assert len(grant.cores) >= needs.min_cpus
         assert request.node in (None, grant.node)
 
     def _check_cores(self, spec, grants):
-        holders = {}
+        holders = defaultdict(set)
         for grant in grants:
-            assert set(grant.cores) <= set(spec.cores)
+            assert len(set(grant.cores) & set(spec.cores)) == len(grant.cores)
             request, holder = self.requests[grant.action_id], grant.action_id
             if self.name.startswith("reserve"):
                 holder = request.origin.trajectory or next(iter(request.holding), holder)
             for core in () if self.name.startswith("share") else grant.cores:
-                assert holders.setdefault(core, holder) == holder
+                holders[core].add(holder)
+        # A core has one holder, or two who have both been told that they share it.
+        assert all(len(sharers) <= 2 for sharers in holders.values())
+        for grant in grants:
+            shared = sum(len(holders[core]) == 2 for core in grant.cores)
+            assert shared == self.shared[grant.action_id]

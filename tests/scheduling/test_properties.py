@@ -12,7 +12,7 @@ from tangram_prefect.scheduling.resources import Elastic
 
 from .bench import Bench, node
 
-SCHEDULERS = ["paper", "fixed-1", "fixed-3", "share-2", "reserve-2"]
+SCHEDULERS = ["adaptive", "paper", "fixed-1", "fixed-3", "share-2", "reserve-2"]
 APIS = {"x": ApiLimit(concurrency=2), "y": ApiLimit(concurrency=3, rate=Rate(4, 1.0))}
 
 options = st.dictionaries(st.integers(1, 6), st.integers(1, 99), min_size=1, max_size=4).map(
@@ -35,7 +35,17 @@ def random_vector(rng):
         "memory": [10, 40, 70, 101],
         "apis": [(("x", 1),), (("y", 3),), (("x", 1), ("y", 1))],
     }
-    return {name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.4}
+    vector = {name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.4}
+    return vector | rng.choice([{}, {}, {"in_process": True}, {"verifier": True}])
+
+
+def random_command(rng):
+    bumpy = Elastic(1, 4, speedup={2: 0.9, 3: 2.5, 4: 2.6})
+    return {
+        "cpu": rng.choice([1, 1, 1, 2, 4, Elastic(1, 4), Elastic(2, 8, counts=(2, 8)), bumpy]),
+        "name": rng.choice("abc"),
+        "verifier": rng.random() < 0.3,
+    }
 
 
 @settings(max_examples=300)
@@ -60,12 +70,16 @@ def test_nothing_is_granted_twice_and_every_request_resolves(scheduler):
 
 def run_random_events(scheduler, seed):
     rng = Random(seed)
-    bench = Bench(scheduler, rng.choice(POOLS), APIS)
+    options = {"objective": rng.choice(["act", "step"]), "max_wait": rng.choice([None, 0.5])}
+    bench = Bench(scheduler, rng.choice(POOLS), APIS, **options)
     nested = not scheduler.startswith("reserve")
     for _ in range(rng.randint(3, 60)):
         play(bench, rng.choice(MOVES), random_vector(rng), rng.randint(0, 50), nested)
+        if nested and seed % 2 and rng.random() < 0.6:
+            bench.command(**random_command(rng), trajectory=rng.choice("xyz"))
     # Callers behave as real ones do: none ends while something that it awaits is unfinished.
     while bench.running or bench.waiting:
+        assert bench.now < 1000, f"seed {seed}: {bench.waiting} starve"
         if done := free_to_end(bench):
             bench.end(rng.choice(done))
         else:
@@ -78,10 +92,14 @@ def run_random_events(scheduler, seed):
 
 def play(bench, move, vector, pick, nested):
     boxes = [r for r in bench.running if bench.requests[r].is_sandbox]
-    actions = [r for r in bench.running if r not in boxes]
+    # Only a body in the client's process can call other actions.
+    callers = (r for r in bench.running if r not in boxes)
+    actions = [
+        r for r in callers if bench.requests[r].in_process or not bench.requests[r].needs.cpu
+    ]
     if move == "wait":
         bench.advance(pick / 40)
-    elif move == "end" and (ends := free_to_end(bench) + bench.waiting):
+    elif move == "end" and (ends := free_to_end(bench) + bench.waiting + suspended(bench)):
         bench.end(ends[pick % len(ends)])
     elif move == "sandbox":
         bench.sandbox(20 + pick, group=str(pick % 3), later_memory=(10,))
@@ -100,10 +118,14 @@ def play(bench, move, vector, pick, nested):
 def free_to_end(bench):
     live = [bench.requests[r] for r in (*bench.running, *bench.waiting)]
     awaiting = {held for request in live for held in (request.parent, *request.holding)}
-    return [r for r in bench.running if r not in awaiting]
+    return [r for r in bench.running if r not in awaiting and r not in suspended(bench)]
 
 
-@pytest.mark.parametrize("scheduler", ["paper", "fixed-2"])
+def suspended(bench):
+    return [r for r in bench.running if bench.requests[r].needs.cpu and not bench.cores(r)]
+
+
+@pytest.mark.parametrize("scheduler", ["adaptive", "paper", "fixed-2"])
 @given(st.lists(st.integers(1, 2) | elastic, min_size=30, max_size=30))
 def test_a_wide_action_is_not_starved_by_a_stream_of_narrow_ones(scheduler, stream):
     bench = Bench(scheduler)

@@ -1,0 +1,130 @@
+"""`tangram simulate`."""
+
+from dataclasses import asdict
+from math import inf
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..errors import ConfigError
+from ..scheduling.catalog import DEFAULT_SCHEDULER
+from ..telemetry.schema import tangram_home
+from .output import JsonFlag, Report, say, table
+
+if TYPE_CHECKING:
+    from ..simulation.figures import Figures
+    from ..simulation.workload import Workload
+
+MAX_GENERATED = 100_000
+MAX_CORES = 2**20
+
+
+def simulate(
+    workload: str,
+    /,
+    *,
+    cpus: int | None = None,
+    nodes: int = 1,
+    scheduler: str = DEFAULT_SCHEDULER,
+    objective: str = "act",
+    max_wait: str | None = None,
+    target_act: float | None = None,
+    target_step: float | None = None,
+    timeout_factor: float = 1.5,
+    seed: int = 0,
+    step: int | None = None,
+    save: Path | None = None,
+    json: JsonFlag = False,
+) -> Report:
+    """Play a workload against a scheduler in virtual time, or find the pool that it needs.
+
+    Parameters
+    ----------
+    workload
+        A workload file; generate:N, for N generated trajectories; or run:ID or run:last, to replay
+        a run from telemetry.
+    cpus
+        Cores on each node. By default, this machine's.
+    nodes
+        How many nodes.
+    scheduler
+        adaptive, paper, fixed-N, share-N or reserve-N.
+    objective
+        What adaptive shortens: act (the mean action's time) or step.
+    max_wait
+        The wait for cores that adaptive puts ahead of its ranking, such as 60s.
+    target_act
+        Find the fewest cores with a mean ACT of at most this many seconds.
+    target_step
+        Find the fewest cores with a step of at most this many seconds.
+    timeout_factor
+        Count the actions that would time out at this multiple of their time on their fewest cores.
+    seed
+        For a generated workload.
+    step
+        Replay only this step of the run.
+    save
+        Also write the workload to this new file.
+    """
+    from ..managers.machine import usable_cpus
+    from ..pool.config import PoolConfig
+    from ..settings_files import validate
+    from ..simulation import engine
+    from ..simulation.sizing import Target, smallest_pool
+    from ..simulation.workload import save_workload
+    from ..units import check_seconds
+
+    given = {"cpus": cpus, "scheduler": scheduler, "objective": objective, "max_wait": max_wait}
+    config = validate(PoolConfig, given, lambda _: "simulate")
+    target = Target(
+        check_seconds("--target-act", target_act) or inf,
+        check_seconds("--target-step", target_step) or inf,
+    )
+    if not 1 <= timeout_factor < inf:
+        raise ConfigError(f"--timeout-factor must be at least 1, not {timeout_factor}")
+    if not 1 <= nodes <= min(1024, MAX_CORES // (cpus or 1)):
+        raise ConfigError(f"--nodes must be from 1 to 1024, with at most {MAX_CORES} cores in all")
+    if cpus and target != Target():
+        raise ConfigError("a target finds the number of cores, so leave --cpus out")
+    scripts = _workload(workload, seed, step)
+    if save:
+        save_workload(scripts, save)
+    setup = engine.Setup(cpus or usable_cpus(), nodes, scheduler, objective, config.max_wait)
+    if target != Target():
+        setup = smallest_pool(scripts, setup, target, _report_trial)
+    figures = engine.simulate(scripts, setup, timeout_factor)
+    pool = f"{setup.cpus} cores" + (f" on each of {nodes} nodes" if nodes > 1 else "")
+    rows = [("Simulated", f"{scheduler} on {pool}"), *_rows(figures, timeout_factor)]
+    return Report({"simulated": True, **asdict(setup), **asdict(figures)}, [table(rows)])
+
+
+def _workload(source: str, seed: int, step: int | None) -> "Workload":
+    from ..simulation.generator import generate_workload
+    from ..simulation.replay import recorded_workload
+    from ..simulation.workload import load_workload
+
+    kind, _, detail = ("", "", "") if Path(source).is_file() else source.partition(":")
+    if kind == "run":
+        return recorded_workload(tangram_home(), detail or "last", step)
+    if step is not None:
+        raise ConfigError("--step picks a step of a recorded run, such as run:last")
+    if kind != "generate":
+        return load_workload(Path(source).expanduser())
+    if not (detail.isdecimal() and len(detail) < 10 and 1 <= int(detail) <= MAX_GENERATED):
+        raise ConfigError(f"write generate:N, with 1 to {MAX_GENERATED} trajectories for N")
+    return generate_workload(int(detail), seed)
+
+
+def _report_trial(cpus: int, figures: "Figures") -> None:
+    say(f"{cpus} cores: mean ACT {figures.mean_act:.2f} s, step {figures.step_seconds:.0f} s")
+
+
+def _rows(figures: "Figures", timeout_factor: float) -> list[tuple[str, str]]:
+    short = figures.short_p99_act
+    return [
+        ("Workload", f"{figures.trajectories} trajectories, {figures.actions} actions"),
+        ("Mean ACT", f"{figures.mean_act:.2f} s (at best {figures.least_mean_act:.2f})"),
+        ("Short actions' p99", "none are short" if short is None else f"{short:.2f} s"),
+        ("Step", f"{figures.step_seconds:.1f} s (at best {figures.least_step_seconds:.1f})"),
+        ("Cores in use", f"{figures.utilisation:.0%}"),
+        ("Timeouts from load", f"{figures.load_timeouts} at {timeout_factor:g}x"),
+    ]

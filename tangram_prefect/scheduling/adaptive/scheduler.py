@@ -1,0 +1,183 @@
+"""`adaptive`: a board ranks and seats the jobs of each node; all else waits in the line.
+
+A job that needs more than cores first earns its turn on a board, and then joins the line for the
+rest, with the right to displace commands once it has that.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from math import inf
+
+from ..events import Decision, Ended, Event, Start
+from ..ledger import Draft
+from ..line import Candidate, Waiter
+from ..paper import PaperScheduler
+from ..profiles import Profiles
+from ..quotas import ApiLimit
+from ..resources import CPU, GPU, Elastic, Needs, NodeSpec
+from .board import Board
+from .job import Account, Job
+from .ranking import OBJECTIVES
+
+LEAST_ENDINGS_PER_RERANK = 8
+
+
+class AdaptiveScheduler(PaperScheduler):
+    _polite_line = True
+
+    def __init__(
+        self,
+        nodes: Iterable[NodeSpec],
+        apis: Mapping[str, ApiLimit],
+        objective: str,
+        max_wait: float | None,
+        profiles: Profiles,
+    ) -> None:
+        super().__init__(nodes, apis)
+        self._profiles = profiles
+        self._ranking = OBJECTIVES[objective](profiles)
+        self._boards = {
+            name: Board(book.cores, self._ranking, max_wait)
+            for name, book in self.ledger.nodes.items()
+        }
+        self._jobs: dict[str, Job] = {}
+        self._accounts: dict[str, Account] = {}
+        self._endings = 0
+        self._now = 0.0
+        # The boards that this event may change, and when the others next need a look.
+        self._stirred: dict[str, Board] = {}
+        self._due: dict[str, float] = {}
+
+    def handle(self, event: Event, now: float) -> list[Decision]:
+        self._now = now
+        for node, due in self._due.items():
+            if due <= now or self._line:
+                self._stir(node)
+        if isinstance(event, Ended) and (job := self._jobs.get(event.id)) and job.workers:
+            self._retire(job, event, now)
+        return super().handle(event, now)
+
+    def waits_for(self, request_id: str) -> str | None:
+        job = self._jobs.get(request_id)
+        if job and job in self._boards[job.node].waiting:
+            return CPU
+        return super().waits_for(request_id)
+
+    def _widened_in(self, needs: Needs) -> str | None:
+        return GPU if isinstance(needs.gpus, Elastic) else None
+
+    def _stir(self, node: str) -> Board:
+        if node not in self._stirred:
+            self._stirred[node] = self._boards[node]
+            self._boards[node].keep_time(self._now)
+        return self._boards[node]
+
+    def _enqueue(self, waiter: Waiter) -> None:
+        request = waiter.request
+        if not request.needs.cpu:
+            super()._enqueue(waiter)
+            return
+        trajectory, account = request.origin.trajectory, Account()
+        if trajectory:
+            account = self._accounts.setdefault(trajectory, account)
+        job = Job(waiter, self._profiles.of(request), account, self._now)
+        job.node = waiter.node or self._least_loaded(waiter)
+        self._jobs[request.id] = job
+        if trajectory and (request.verifier or not (job.firm or job.is_function)):
+            self._expect_commands(account, None if request.verifier else job.node)
+        self._stir(job.node).add(job, self._now)
+
+    def _least_loaded(self, waiter: Waiter) -> str:
+        nodes, request = list(self._boards), waiter.request
+        if len(nodes) > 1:
+            nodes = [n for n in nodes if not self.ledger.why_never(replace(request, node=n))]
+            nodes.sort(key=lambda node: self._boards[node].load)
+        return nodes[0]
+
+    def _expect_commands(self, account: Account, node: str | None) -> None:
+        if account.active_on != node:
+            for name, change in ((account.active_on, -1), (node, 1)):
+                if name:
+                    self._stir(name).active_trajectories += change
+            account.active_on = node
+
+    def _dequeue(self, request_id: str) -> None:
+        super()._dequeue(request_id)
+        if job := self._jobs.pop(request_id, None):
+            self._stir(job.node).remove(job, self._now)
+
+    def _end_trajectory(self, trajectory: str) -> None:
+        if account := self._accounts.pop(trajectory, None):
+            self._expect_commands(account, None)
+
+    def _retire(self, job: Job, ended: Ended, now: float) -> None:
+        del self._jobs[ended.id]
+        self._stir(job.node).remove(job, now)
+        job.account.served += job.work * job.need
+        if ended.finished:
+            job.profile.note_ending(job.level, job.work)
+            self._profiles.note_task(job.request, job.work)
+            # In the client's process, only the calling thread's use is known.
+            if job.elastic and ended.cpu_seconds is not None and not job.request.in_process:
+                job.profile.note_use(job.seconds_on, ended.cpu_seconds)
+        # Spaced by the number of jobs, ranking them all anew costs each ending a constant.
+        self._endings += 1
+        if self._endings >= max(LEAST_ENDINGS_PER_RERANK, len(self._jobs)):
+            self._endings = 0
+            self._ranking.refresh()
+            for node in self._boards:
+                self._stir(node).rerank()
+
+    def _draft(self, now: float) -> Draft:
+        draft = super()._draft(now)
+        for node, board in self._boards.items():
+            draft.spare[node].cpus = board.obtainable()
+        return draft
+
+    def _arrange(self, candidates: list[Candidate], draft: Draft, now: float) -> list[Candidate]:
+        starting = super()._arrange(candidates, draft, now)
+        for candidate in starting:
+            self._boards[candidate.node].promised += candidate.cpus
+        return starting
+
+    def _start(self, candidate: Candidate, now: float) -> Start:
+        """For the line's candidates. The board takes the cores, so the ledger must not."""
+        candidate.cpus = 0
+        start = super()._start(candidate, now)
+        if job := self._jobs.get(start.id):
+            job.node = candidate.node
+            self._stir(job.node).admit(job, start, now)
+        return start
+
+    def _advance(self, arrival: str | None, now: float, out: list[Decision]) -> bool:
+        def note_wait(job: Job) -> None:
+            if job.request.id != arrival:
+                job.waiter.waited_for = job.waiter.waited_for or CPU
+
+        def start(job: Job) -> Start:
+            note_wait(job)
+            out.append(begun := super(AdaptiveScheduler, self)._start(_on_its_node(job), now))
+            return begun
+
+        for node, board in self._stirred.items():
+            held_back = self._line.keeps(CPU, node, self._nesting.parents_wait)
+            if job := board.fill(held_back, start, now):
+                note_wait(job)
+                job.waiter.order = next(self._arrivals)
+                self._line.add(job.waiter)
+                return True
+        return False
+
+    def _conclude(self, decisions: list[Decision], now: float) -> None:
+        for node, board in self._stirred.items():
+            # Changes come before starts, since they free the cores for those.
+            decisions[:0] = board.conclude(now)
+            self._due[node] = board.next_due(others_wait=self._line.is_short_of(CPU))
+        self._stirred.clear()
+
+    def _next_wake(self, now: float) -> float:
+        return min(super()._next_wake(now), min(self._due.values(), default=inf))
+
+
+def _on_its_node(job: Job) -> Candidate:
+    return Candidate(job.waiter, job.node, cpus=0, gpus=0)

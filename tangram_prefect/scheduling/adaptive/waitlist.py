@@ -1,0 +1,56 @@
+"""The jobs that wait for a node's cores, by rank.
+
+Jobs that would be stopped by the same things share a heap, and only the heaps' heads are looked at.
+"""
+
+import heapq
+from collections import OrderedDict
+from collections.abc import Iterator
+from itertools import count
+
+from .job import Job, Rank
+
+Entry = tuple[Rank, int, Job]
+
+
+class Waitlist:
+    def __init__(self) -> None:
+        self._heaps: dict[tuple[int, bool, bool, bool], list[Entry]] = {}
+        # Each job's one valid entry, longest wait first. Others are dropped as they surface.
+        self._entries: OrderedDict[Job, Entry] = OrderedDict()
+        self._serials = count()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __contains__(self, job: Job) -> bool:
+        return job in self._entries
+
+    def __iter__(self) -> Iterator[Job]:
+        return iter(self._entries)
+
+    def put(self, job: Job) -> None:
+        """Add a job, or move it to its new rank."""
+        self._entries[job] = entry = job.rank, next(self._serials), job
+        lane = job.need, job.firm, job.is_function and not job.workers, job.level == 0
+        heapq.heappush(self._heaps.setdefault(lane, []), entry)
+
+    def discard(self, job: Job) -> None:
+        self._entries.pop(job, None)
+        if not self._entries:
+            self._heaps.clear()
+
+    def reorder(self) -> None:
+        self._heaps.clear()
+        for job in list(self._entries):
+            self.put(job)
+
+    def heads(self) -> list[Job]:
+        """The first of each heap, best first."""
+        heads = []
+        for heap in self._heaps.values():
+            while heap and self._entries.get(heap[0][2]) is not heap[0]:
+                heapq.heappop(heap)
+            if heap:
+                heads.append(heap[0])
+        return [job for _, _, job in sorted(heads)]

@@ -1,0 +1,1 @@
+"""Virtual time around the schedulers that run live."""

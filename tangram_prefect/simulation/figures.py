@@ -1,0 +1,68 @@
+"""What a simulated run comes to."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from ..scheduling.resources import amdahl
+from .workload import Turn
+
+SHORT_SECONDS = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    trajectory: str
+    turn: Turn
+    act: float
+    # What its timeout clock had counted.
+    clock: float
+    ended_at: float
+
+
+@dataclass(frozen=True)
+class Figures:
+    trajectories: int
+    actions: int
+    mean_act: float
+    short_p99_act: float | None
+    step_seconds: float
+    # No scheduler can beat these on this many cores.
+    least_mean_act: float
+    least_step_seconds: float
+    load_timeouts: int
+    utilisation: float
+
+
+def summarise(finished: Sequence[Finished], cpus: int, timeout_factor: float) -> Figures:
+    step = max(each.ended_at for each in finished)
+    work = sum(each.turn.work for each in finished)
+    unhindered: defaultdict[str, float] = defaultdict(float)
+    for each in finished:
+        unhindered[each.trajectory] += each.turn.think + _fastest(each.turn)
+    return Figures(
+        trajectories=len(unhindered),
+        actions=len(finished),
+        mean_act=fmean(each.act for each in finished),
+        short_p99_act=p99([each.act for each in finished if each.turn.work < SHORT_SECONDS]),
+        step_seconds=step,
+        least_mean_act=fmean(_fastest(each.turn) for each in finished),
+        least_step_seconds=max(work / cpus, *unhindered.values()),
+        load_timeouts=sum(
+            each.clock > timeout_factor * _slowest(each.turn) + 1e-6 for each in finished
+        ),
+        utilisation=work / (cpus * step) if step else 0.0,
+    )
+
+
+def p99(values: Sequence[float]) -> float | None:
+    return sorted(values)[int(0.99 * len(values))] if values else None
+
+
+def _fastest(turn: Turn) -> float:
+    return turn.work / amdahl(turn.serial, turn.cpus[-1])
+
+
+def _slowest(turn: Turn) -> float:
+    return turn.work / amdahl(turn.serial, turn.cpus[0])

@@ -1,0 +1,112 @@
+"""Turns a recorded run into a workload, so that it can be played on another pool."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from ..errors import ConfigError
+from ..scheduling.resources import ASSUMED_SERIAL
+from ..telemetry.store import connect
+from .workload import MAX_CPUS, Script, Turn
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+_RAN_ON_CORES = "started_at IS NOT NULL AND min_cpus > 0"
+
+
+class _Row(NamedTuple):
+    trajectory: str
+    task: str | None
+    name: str
+    verifier: bool
+    submitted: float
+    ended: float
+    seconds_running: float
+    held: float
+    used: float | None
+    min_cpus: int
+    max_cpus: int
+    scheduler: str
+
+
+def recorded_workload(home: Path, run: str, step: int | None = None) -> list[Script]:
+    """`run` is a run's id, the start of one, or "last"."""
+    with connect(home) as connection:
+        chosen = {"run": _find_run(connection, run), "step": step}
+        where = "run_id = $run AND ($step IS NULL OR step = $step)"
+        rows = connection.execute(
+            f"""SELECT coalesce(trajectory, sandbox, action_id), task, name, verifier,
+                    epoch(submitted_at), epoch(ended_at),
+                    act_s - queue_s - coalesce(suspended_s, 0), cpu_seconds_held, cpu_seconds_used,
+                    min_cpus, max_cpus, scheduler
+                FROM actions WHERE {where} AND {_RAN_ON_CORES} ORDER BY submitted_at""",
+            chosen,
+        ).fetchall()
+        starts = connection.execute(
+            f"SELECT trajectory, epoch(started_at) FROM trajectories WHERE {where}", chosen
+        ).fetchall()
+    if not rows:
+        raise ConfigError(f"run {chosen['run']} has no actions on cores in step {step}")
+    actions = defaultdict(list)
+    for row in map(_Row._make, rows):
+        actions[row.trajectory].append(row)
+    origin = min(rows[0][4], *(at for _, at in starts)) if starts else rows[0][4]
+    return [
+        Script(id=name, task=its[0].task, steps=tuple(_turns(its, origin)))
+        for name, its in actions.items()
+    ]
+
+
+def _find_run(connection: "DuckDBPyConnection", run: str) -> str:
+    found = connection.execute(
+        f"""SELECT run_id FROM actions
+            WHERE {_RAN_ON_CORES} AND ($run = 'last' OR starts_with(run_id, $run))
+            GROUP BY run_id ORDER BY run_id = $run DESC, max(ended_at) DESC LIMIT 2""",
+        {"run": run},
+    ).fetchall()
+    if not found:
+        raise ConfigError(
+            f"telemetry has no run {run!r} with actions on cores; list the runs with "
+            '`tangram sql "SELECT DISTINCT run_id FROM actions"`'
+        )
+    if len(found) > 1 and run not in ("last", found[0][0]):
+        raise ConfigError(
+            f"several runs start with {run!r}, such as {found[0][0]} and {found[1][0]}"
+        )
+    return str(found[0][0])
+
+
+def _turns(rows: list[_Row], origin: float) -> Iterator[Turn]:
+    """All time between actions on cores counts as thinking, waits for APIs and GPUs included."""
+    free_since = origin
+    for row in rows:
+        work, serial = _work_and_serial(row)
+        yield Turn(
+            think=max(0.0, row.submitted - free_since),
+            work=work,
+            kind=row.name,
+            cpus=_counts(row.min_cpus, min(row.max_cpus, MAX_CPUS)),
+            serial=serial,
+            final=row.verifier,
+        )
+        free_since = max(free_since, row.ended)
+
+
+def _work_and_serial(row: _Row) -> tuple[float, float]:
+    """The one-core work and serial fraction that explain its time on the cores that it had."""
+    seconds = max(row.seconds_running, 1e-9)
+    if row.scheduler.startswith("share") and row.used is not None:
+        # Its time says more about the others than about it.
+        return row.used, ASSUMED_SERIAL if row.max_cpus > 1 else 0.0
+    cores = row.held / seconds
+    if cores < 1.25:
+        return row.held, ASSUMED_SERIAL if row.max_cpus > 1 else 0.0
+    work = min(row.held, max(seconds, row.used or 0.0))
+    return work, min(1.0, max(0.0, (seconds / work - 1 / cores) / (1 - 1 / cores)))
+
+
+def _counts(least: int, most: int) -> tuple[int, ...]:
+    doublings = (least << shift for shift in range(most.bit_length()))
+    return (*(count for count in doublings if count < most), most)

@@ -1,0 +1,54 @@
+"""The smallest pool that meets a target."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from math import inf
+
+from ..errors import ConfigError
+from .engine import Setup, simulate
+from .figures import Figures
+from .workload import MAX_CPUS, Workload
+
+
+@dataclass(frozen=True)
+class Target:
+    mean_act: float = inf
+    step_seconds: float = inf
+
+    def is_met_by(self, figures: Figures) -> bool:
+        return figures.mean_act <= self.mean_act and figures.step_seconds <= self.step_seconds
+
+
+def smallest_pool(
+    workload: Workload,
+    setup: Setup,
+    target: Target,
+    on_trial: Callable[[int, Figures], None] = lambda *_: None,
+) -> Setup:
+    """The setup with the fewest cores a node, by bisection: it takes more never to be worse."""
+
+    def trial(cpus: int) -> Figures:
+        on_trial(cpus, figures := simulate(workload, replace(setup, cpus=cpus)))
+        return figures
+
+    too_few, enough = _bounds(workload, setup)
+    if not target.is_met_by(best := trial(enough)):
+        raise ConfigError(
+            f"no pool meets the target under {setup.scheduler}: with nothing waiting, the mean "
+            f"ACT is {best.mean_act:.3g} s and the step takes {best.step_seconds:.4g} s"
+        )
+    while enough - too_few > 1:
+        # By ratio while the bounds are far apart, since the upper one is generous.
+        middle = max(too_few + 1, int((too_few * enough) ** 0.5))
+        too_few, enough = (too_few, middle) if target.is_met_by(trial(middle)) else (middle, enough)
+    return replace(setup, cpus=enough)
+
+
+def _bounds(workload: Workload, setup: Setup) -> tuple[int, int]:
+    """Too few cores to run it at all, and so many that nothing waits."""
+    kind, _, width = setup.scheduler.partition("-")
+    reserved = int(width) if kind == "reserve" else 1
+    turns = [turn for script in workload for turn in script.steps]
+    least = max(reserved, *(turn.cpus[0] for turn in turns))
+    widest = max(reserved, *(turn.cpus[-1] for turn in turns))
+    return least - 1, min(MAX_CPUS, widest * -(-len(workload) // setup.nodes))
