@@ -18,7 +18,6 @@ from .harness import measure, report
 from .live_workload import (
     TRAJECTORIES,
     Execute,
-    blocks_per_second,
     play,
     run_on_host,
     script_for,
@@ -42,25 +41,25 @@ async def _in_sandbox() -> AsyncIterator[Execute]:
         current.reward = 0.0
 
 
-def ours(scheduler: str, seed: int, rate: float, timeouts: list[float] | None) -> dict[str, Any]:
+def ours(scheduler: str, seed: int, timeouts: list[float] | None) -> dict[str, Any]:
     with Pool(cpus=CPUS, scheduler=scheduler):
-        return asyncio.run(play(workload(seed), rate, timeouts, _in_sandbox))
+        return asyncio.run(play(workload(seed), timeouts, _in_sandbox))
 
 
-def unloaded(seed: int, rate: float) -> list[tuple[float, bool]]:
+def unloaded(seed: int) -> list[tuple[float, bool]]:
     """Each verifier's seconds and reward on an idle pool."""
 
     async def alone(turn: Turn) -> tuple[float, bool]:
         async with _in_sandbox() as execute:
             start = time.perf_counter()
-            passed = await execute(turn, script_for(turn, rate), None)
+            passed = await execute(turn, script_for(turn), None)
             return time.perf_counter() - start, passed
 
     with Pool(cpus=CPUS):
         return [asyncio.run(alone(script.steps[-1])) for script in workload(seed)]
 
 
-def ray_tasks(seed: int, rate: float, timeouts: list[float] | None) -> dict[str, Any]:
+def ray_tasks(seed: int, timeouts: list[float] | None) -> dict[str, Any]:
     """A task of one core for each command, with warm workers and no sandbox."""
 
     async def execute(turn: Turn, script: str, timeout: float | None) -> bool:
@@ -69,10 +68,10 @@ def ray_tasks(seed: int, rate: float, timeouts: list[float] | None) -> dict[str,
     with private_ray() as ray:
         task = ray.remote(num_cpus=1)(run_on_host)
         ray.get([task.remote("sleep 1", 1, None) for _ in range(2 * CPUS)])
-        return asyncio.run(play(workload(seed), rate, timeouts, lambda: nullcontext(execute)))
+        return asyncio.run(play(workload(seed), timeouts, lambda: nullcontext(execute)))
 
 
-def thread_pool(seed: int, rate: float, timeouts: list[float] | None) -> dict[str, Any]:
+def thread_pool(seed: int, timeouts: list[float] | None) -> dict[str, Any]:
     """A task for each command, a thread for each trajectory, and no sandbox."""
     from prefect import flow, task
     from prefect.task_runners import ThreadPoolTaskRunner
@@ -87,7 +86,7 @@ def thread_pool(seed: int, rate: float, timeouts: list[float] | None) -> dict[st
     async def step() -> dict[str, Any]:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2 * TRAJECTORIES))
         command.submit("true", 1, None).result()
-        return await play(workload(seed), rate, timeouts, lambda: nullcontext(execute))
+        return await play(workload(seed), timeouts, lambda: nullcontext(execute))
 
     return asyncio.run(step())
 
@@ -107,9 +106,8 @@ def _mean_act(run: dict[str, Any]) -> float:
 def _compare_speed(seeds: range) -> None:
     runs: dict[str, list[dict[str, Any]]] = {system: [] for system in SYSTEMS}
     for seed in seeds:
-        rate = blocks_per_second()
         for system in SYSTEMS:
-            runs[system].append(_run(system, seed, rate, None))
+            runs[system].append(_run(system, seed, None))
         live, foreseen = runs["adaptive"][-1], simulate(workload(seed), Setup(CPUS))
         report(
             f"seed {seed}: simulated against live",
@@ -123,10 +121,9 @@ def _compare_speed(seeds: range) -> None:
 
 
 def _compare_rewards(seed: int) -> None:
-    rate = blocks_per_second()
-    seconds, expected = zip(*measure(unloaded, seed, rate), strict=True)
+    seconds, expected = zip(*measure(unloaded, seed), strict=True)
     for system in SYSTEMS:
-        rewards = _run(system, seed, rate, [3 * each for each in seconds])["rewards"]
+        rewards = _run(system, seed, [3 * each for each in seconds])["rewards"]
         changed = sum(got != wanted for got, wanted in zip(rewards, expected, strict=True))
         report(system, f"{changed} of {len(rewards)} rewards differ from an unloaded run")
 

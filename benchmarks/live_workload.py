@@ -8,7 +8,6 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from random import Random
-from statistics import median
 from typing import Any
 
 from tangram_prefect.simulation.workload import Script, Turn
@@ -49,26 +48,18 @@ def workload(seed: int) -> list[Script]:
     return scripts
 
 
-def blocks_per_second() -> float:
-    def timed(blocks: int) -> float:
-        start = time.perf_counter()
-        run_on_host(_burn(str(blocks)), 1, None)
-        return blocks / (time.perf_counter() - start)
-
-    return median(timed(200_000) for _ in range(7))
-
-
-def script_for(turn: Turn, rate: float) -> str:
-    blocks = round(turn.work * rate)
+def script_for(turn: Turn) -> str:
     if not turn.final:
-        return _burn(str(blocks))
-    serial = round(blocks * turn.serial)
-    worker = _burn(f"$(({blocks - serial} / TANGRAM_CPUS))")
-    return f"{_burn(str(serial))}; for ((n = TANGRAM_CPUS; n--;)); do {worker} & done; wait"
+        return _burn(f"{turn.work}")
+    serial = turn.work * turn.serial
+    worker = _burn(f"{turn.work - serial} / $TANGRAM_CPUS")
+    return f"{_burn(f'{serial}')}; for ((n = TANGRAM_CPUS; n--;)); do {worker} & done; wait"
 
 
-def _burn(blocks: str) -> str:
-    return f"dd if=/dev/zero of=/dev/null bs=16k count={blocks} status=none"
+def _burn(cpu_seconds: str) -> str:
+    """So much CPU time, not so many instructions: a virtual machine's speed drifts by a third."""
+    loop = f"import time\nwhile time.process_time() < {cpu_seconds}: sum(range(9999))"
+    return f'/usr/bin/python3 -SIc "{loop}"'
 
 
 def run_on_host(script: str, workers: int, timeout: float | None) -> bool:
@@ -84,23 +75,28 @@ def run_on_host(script: str, workers: int, timeout: float | None) -> bool:
 
 async def play(
     scripts: list[Script],
-    rate: float,
     timeouts: list[float] | None,
     session: Callable[[], AbstractAsyncContextManager[Execute]],
 ) -> dict[str, Any]:
-    """All trajectories at once, each in its own session. Times are as the caller sees them."""
-    acts, rewards = [], {}
+    """All trajectories at once, from when every session is open. Times are the caller's."""
+    acts, rewards, ends = [], {}, []
+    all_open = asyncio.Barrier(len(scripts) + 1)
 
     async def one(index: int, script: Script) -> None:
         async with session() as execute:
+            await all_open.wait()
             for turn in script.steps:
                 await asyncio.sleep(turn.think)
                 timeout = timeouts[index] if timeouts and turn.final else None
                 start = time.perf_counter()
-                rewards[index] = await execute(turn, script_for(turn, rate), timeout)
+                rewards[index] = await execute(turn, script_for(turn), timeout)
                 acts.append((turn.work, time.perf_counter() - start))
+            ends.append(time.perf_counter())
 
-    start = time.perf_counter()
-    await asyncio.gather(*map(one, range(len(scripts)), scripts))
-    step = time.perf_counter() - start
+    async with asyncio.TaskGroup() as group:
+        for index, script in enumerate(scripts):
+            group.create_task(one(index, script))
+        await all_open.wait()
+        start = time.perf_counter()
+    step = max(ends) - start
     return {"step": step, "acts": acts, "rewards": [rewards[n] for n in range(len(scripts))]}

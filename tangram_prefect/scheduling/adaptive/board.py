@@ -9,13 +9,13 @@ from math import inf
 from ..cores import CoreMap
 from ..events import Decision, Start
 from ..profiles import FIRST_SLICE
+from .headroom import Headroom
 from .job import Job, Tier
 from .ranking import Ranking
 from .seating import Seating, announce
 from .waitlist import Waitlist
 from .workers import choose_workers
 
-TRAJECTORIES_PER_SPARE_CORE = 4
 # Whoever has waited longest, and this long, gets a turn whatever its rank. Such turns are spaced
 # so as to take this share of one core.
 PATIENCE_SECONDS = 2.0
@@ -25,7 +25,7 @@ PITY_SHARE = 0.1
 class Board:
     def __init__(self, cores: CoreMap, ranking: Ranking, max_wait: float | None) -> None:
         self.waiting = Waitlist()
-        self.active_trajectories = 0
+        self.headroom = Headroom(cores.free, ranking.headroom)
         # The cores of jobs that are about to be admitted.
         self.promised = 0
         self._seating = Seating(cores, ranking)
@@ -148,11 +148,7 @@ class Board:
             return False
         if not job.firm or job.favour or not seating.firm_cores:
             return True
-        return seating.firm_cores + job.need <= seating.capacity - self._headroom()
-
-    def _headroom(self) -> int:
-        wanted = -(-self.active_trajectories // TRAJECTORIES_PER_SPARE_CORE)
-        return min(wanted, int(self._seating.capacity * self._ranking.headroom))
+        return seating.firm_cores + job.need <= seating.capacity - self.headroom.cores
 
     def _may_be_guest(self, job: Job) -> bool:
         is_new_command = job.favour and not (job.level or job.firm or job.is_function)
@@ -165,8 +161,10 @@ class Board:
         idle = 0 if self.waiting else max(0, seating.cores.free - self.promised - job.need)
         if start := job.unannounced:
             expected = self._ranking.expected_work(job)
-            idle = max(0, idle - self._headroom()) if job.request.in_process else idle
-            workers, reason = choose_workers(job, idle, len(self.waiting), seating.capacity, expected)
+            idle = max(0, idle - self.headroom.cores) if job.request.in_process else idle
+            workers, reason = choose_workers(
+                job, idle, len(self.waiting), seating.capacity, expected
+            )
             start.grant.cpus = job.workers = workers
             start.reason = reason or start.reason
         if victims is None:

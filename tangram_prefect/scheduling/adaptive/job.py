@@ -28,6 +28,7 @@ class Account:
     """A trajectory's use of cores so far."""
 
     served: float = 0.0
+    last_ended: float | None = None
     # The node that expects more commands of it.
     active_on: str | None = None
 

@@ -98,7 +98,7 @@ class AdaptiveScheduler(PaperScheduler):
         if account.active_on != node:
             for name, change in ((account.active_on, -1), (node, 1)):
                 if name:
-                    self._stir(name).active_trajectories += change
+                    self._stir(name).headroom.active_trajectories += change
             account.active_on = node
 
     def _dequeue(self, request_id: str) -> None:
@@ -113,7 +113,11 @@ class AdaptiveScheduler(PaperScheduler):
     def _retire(self, job: Job, ended: Ended, now: float) -> None:
         del self._jobs[ended.id]
         self._stir(job.node).remove(job, now)
-        job.account.served += job.work * job.need
+        account, work = job.account, job.work * job.need
+        if account.active_on and account.last_ended is not None and not job.firm:
+            thinking = max(0.0, job.submitted_at - account.last_ended)
+            self._boards[job.node].headroom.note_turn(thinking, work)
+        account.served, account.last_ended = account.served + work, now
         if ended.finished:
             job.profile.note_ending(job.level, job.work)
             self._profiles.note_task(job.request, job.work)
