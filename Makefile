@@ -18,9 +18,10 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 # Needs a Docker engine with the base image; docs/benchmarks.md has the rest.
-BENCHMARKS ?= exec_latency sandbox_starts many_sandboxes light_throughput tracked_cost hand_over waiting
+BENCHMARKS ?= exec_latency sandbox_starts many_sandboxes light_throughput tracked_cost hand_over waiting \
+	simulated live_step
 bench: $(INSTALLED)
-	$(BIN)/python -m pip install --quiet ray
+	$(BIN)/python -m pip install --quiet matplotlib ray
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # These two need root; docs/development.md lists their packages.

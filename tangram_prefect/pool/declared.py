@@ -54,7 +54,8 @@ def new_request(spec: ActionSpec, in_process: bool = False, age: float = 0.0) ->
         spec.needs,
         current_origin(),
         spec.verifier,
-        spec.preemptible,
+        # A timer in this process cannot be stopped, so nor may the commands that it waits for.
+        spec.preemptible and not (in_process and spec.timeout),
         in_process,
         parent=parent.action_id if parent else None,
         holding=open_sandboxes.get(),

@@ -34,7 +34,7 @@ class NestingGuard:
         """Note a nested request, or say why it could never be safe."""
         wanted = request.needs.resources
         edges = []
-        for ancestor in self._ancestors(request):
+        for ancestor in self.ancestors(request):
             if shared := wanted & ancestor.needs.resources:
                 return (
                     f"needs {min(shared)} while its caller {ancestor.name!r} holds some, so a full "
@@ -73,7 +73,7 @@ class NestingGuard:
         self._has_new_edge = False
         return None
 
-    def _ancestors(self, request: Request) -> Iterable[Request]:
+    def ancestors(self, request: Request) -> Iterable[Request]:
         while request.parent and (holding := self._ledger.held.get(request.parent)):
             request = holding.request
             yield request

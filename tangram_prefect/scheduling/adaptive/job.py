@@ -34,7 +34,9 @@ class Account:
 
 
 class Job:
-    def __init__(self, waiter: Waiter, profile: Profile, account: Account, now: float) -> None:
+    def __init__(
+        self, waiter: Waiter, profile: Profile, account: Account, protected: bool, now: float
+    ) -> None:
         request = waiter.request
         needs = request.needs
         self.waiter, self.request, self.profile, self.account = waiter, request, profile, account
@@ -43,12 +45,7 @@ class Job:
         self.elastic = needs.cpu if isinstance(needs.cpu, Elastic) else None
         self.needs_more = len(needs.resources) > 1
         # Firm jobs keep their minimum. Suspending one with an API slot or a GPU would idle that.
-        self.firm = (
-            request.verifier
-            or request.in_process
-            or not request.preemptible
-            or not needs.resources <= {CPU, MEMORY}
-        )
+        self.firm = protected or request.in_process or not needs.resources <= {CPU, MEMORY}
         # A function keeps a thread or a worker process even while it is suspended.
         self.is_function = request.sandbox is None
         self.node = ""

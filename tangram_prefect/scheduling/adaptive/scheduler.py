@@ -80,7 +80,9 @@ class AdaptiveScheduler(PaperScheduler):
         trajectory, account = request.origin.trajectory, Account()
         if trajectory:
             account = self._accounts.setdefault(trajectory, account)
-        job = Job(waiter, self._profiles.of(request), account, self._now)
+        lineage = (request, *self._nesting.ancestors(request))
+        protected = any(each.verifier or not each.preemptible for each in lineage)
+        job = Job(waiter, self._profiles.of(request), account, protected, self._now)
         job.node = waiter.node or self._least_loaded(waiter)
         self._jobs[request.id] = job
         if trajectory and (request.verifier or not (job.firm or job.is_function)):

@@ -1,0 +1,92 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tangram_prefect import ConfigError
+from tangram_prefect.cli.main import main
+from tangram_prefect.simulation.engine import Setup, simulate
+from tangram_prefect.simulation.generator import generate_workload
+from tangram_prefect.simulation.workload import Script, Turn, load_workload
+
+GOOD = '{"id": 1, "steps": [{"think": 1, "work": 2}]}\n'
+
+
+def run(capfd, *arguments):
+    code = main(["simulate", *map(str, arguments), "--json"])
+    return code, json.loads(capfd.readouterr().out)
+
+
+def test_a_generated_workload_depends_only_on_its_seed_and_survives_saving(capfd, tmp_path):
+    saved = tmp_path / "mine.jsonl"
+    _, generated = run(capfd, "generate:8", "--seed", 7, "--cpus", 4, "--save", saved)
+    assert load_workload(saved) == generate_workload(8, 7) != generate_workload(8, 8)
+    assert run(capfd, saved, "--cpus", 4) == (0, generated)
+    assert {"mean_act", "short_p99_act", "step_seconds"} <= set(generated)
+    assert run(capfd, "generate:1", "--save", saved)[0] == 1, "it must not overwrite a file"
+
+
+def test_a_target_gives_the_cores(capfd):
+    _, sized = run(capfd, "generate:8", "--target-act", 8)
+    assert sized["mean_act"] <= 8 < run(capfd, "generate:8", "--cpus", sized["cpus"] - 1)[1]["mean_act"]
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("", "it has no trajectories"),
+        (GOOD + "[1]", "line 2: expected a trajectory"),
+        (GOOD * 2, "line 2: id: '1' is already used on line 1"),
+        (GOOD + '{"id": 2, "steps": []}', "line 2: steps"),
+        (GOOD.replace("2}", "-2}"), "line 1: steps.0.work"),
+        (GOOD.replace("2}", "NaN}"), "line 1: steps.0.work"),
+        (GOOD.replace("2}", '2, "cpu": 4}'), "steps.0.cpu: no such setting"),
+        (GOOD.replace("2}", '2, "cpus": [0]}'), "steps.0.cpus.0"),
+        (GOOD.replace("2}", '2, "cpus": [9]}'), "trajectory '1': action 'action' asks for 9 cpus"),
+    ],
+)
+def test_a_bad_workload_is_refused_with_its_cause(tmp_path, text, problem):
+    (tmp_path / "w").write_text(text)
+    with pytest.raises(ConfigError, match=problem):
+        simulate(load_workload(tmp_path / "w"), Setup(4))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "problem"),
+    [
+        (["generate:0"], "write generate:N"),
+        (["generate:2", "--objective", "fast"], "use act or step"),
+        (["generate:2", "--cpus", 2, "--scheduler", "reserve-4"], "reserve-4 needs 4 cpus"),
+        (["generate:2", "--cpus", 2, "--target-act", 3], "leave --cpus out"),
+        (["generate:2", "--max-wait", "soon"], "not a positive duration"),
+        (["run:nothing"], "telemetry has no run 'nothing'"),
+    ],
+)
+def test_bad_arguments_are_explained(capfd, arguments, problem):
+    code, output = run(capfd, *arguments)
+    assert code == 2 and problem in output["error"]
+
+
+seconds = st.sampled_from([0.0, 1e-7, 0.01, 0.15, 1.0, 40.0])
+turns = st.builds(
+    Turn,
+    think=seconds,
+    work=seconds,
+    kind=st.sampled_from("ab"),
+    cpus=st.sampled_from([(1,), (2,), (1, 2, 8), (2, 3)]),
+    serial=st.sampled_from([0.0, 0.3, 1.0]),
+    final=st.booleans(),
+)
+
+
+@settings(max_examples=60)
+@given(st.lists(st.lists(turns, min_size=1, max_size=4), min_size=1, max_size=6), st.integers(1, 2))
+def test_every_scheduler_finishes_any_workload_and_none_beats_the_bounds(rows, nodes):
+    workload = [Script(id=n, steps=tuple(row)) for n, row in enumerate(rows)]
+    for name in ("adaptive", "paper", "fixed-2", "share-3", "reserve-2"):
+        figures = simulate(workload, Setup(3, nodes, name))
+        assert figures.actions == sum(map(len, rows))
+        assert figures.mean_act >= figures.least_mean_act - 1e-6
+        assert figures.step_seconds >= figures.least_step_seconds - 1e-6
+        assert name == "share-3" or not figures.load_timeouts
