@@ -11,3 +11,18 @@ deployments:
       agent: oracle
     work_pool:
       name: tangram
+  - name: deep-search
+    description: Search and read through limited APIs, then a judge model.
+    entrypoint: flows/deep_search_step.py:deep_search_step
+    work_pool:
+      name: tangram
+  - name: distillation
+    description: Answers scored for log-probabilities by several teachers.
+    entrypoint: flows/distillation_step.py:distillation_step
+    work_pool:
+      name: tangram
+  - name: mixed
+    description: Deep search and distillation at once, on one pool.
+    entrypoint: flows/mixed_step.py:mixed_step
+    work_pool:
+      name: tangram

@@ -16,7 +16,11 @@ from tangram_prefect.simulation.workload import Workload, load_workload
 from .harness import medians, report
 
 CPUS = 64
-BASELINES = ("reserve-1", "reserve-4", *(f"{k}-{n}" for k in ("fixed", "share") for n in (1, 4, 16)))
+BASELINES = (
+    "reserve-1",
+    "reserve-4",
+    *(f"{k}-{n}" for k in ("fixed", "share") for n in (1, 4, 16)),
+)
 
 
 def _run_all(workload: Workload) -> dict[str, Figures]:
@@ -30,7 +34,7 @@ def _margins(results: dict[str, Figures]) -> str:
     ours = results["adaptive, step"]
     step = ours.step_seconds / min(results[name].step_seconds for name in BASELINES)
     bound = ours.step_seconds / ours.least_step_seconds
-    return f"ACT {act - 1:+.1%}, step {step - 1:+.1%} on the best baseline; {bound - 1:+.1%} on the bound"
+    return f"ACT {act - 1:+.1%}, step {step - 1:+.1%} on the best other; {bound - 1:+.1%} on bound"
 
 
 def _compare(title: str, workload: Workload) -> None:
@@ -48,7 +52,11 @@ def _cores_at_equal_act(title: str, workload: Workload) -> None:
         target = Target(simulate(workload, Setup(cpus, scheduler=f"reserve-{width}")).mean_act)
         for name in ("paper", "adaptive"):
             ours = smallest_pool(workload, Setup(1, scheduler=name), target).cpus
-            report(f"{title}: {name} at reserve-{width}'s ACT", f"{ours} of {cpus} cores", f"{1 - ours / cpus:.1%} fewer")
+            report(
+                f"{title}: {name} at reserve-{width}'s ACT",
+                f"{ours} of {cpus} cores",
+                f"{1 - ours / cpus:.1%} fewer",
+            )
 
 
 def _seconds_per_decision(queue: int) -> float:
@@ -79,7 +87,9 @@ def _scale() -> None:
         start = time.perf_counter()
         simulate(workload, Setup(256, nodes=15, scheduler=name))
         report(f"15 nodes of 256 cores: {name}", f"{time.perf_counter() - start:.1f} s (target 60)")
-    few, many = medians(3, lambda: _seconds_per_decision(1000), lambda: _seconds_per_decision(10_000))
+    few, many = medians(
+        3, lambda: _seconds_per_decision(1000), lambda: _seconds_per_decision(10_000)
+    )
     figures = f"{few * 1e6:.0f} us with 1,000; {many * 1e6:.0f} us with 10,000"
     report("an event, by the length of the queue", figures, f"{many / few:.2f}x (target 2x)")
 

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from .orchestration.artifacts import publish_summary
     from .orchestration.runner import TangramTaskRunner
     from .pool.pool import Pool
+    from .pool.service import Service
+    from .pool.transport import ApiTransport
     from .rollout.chat_agent import ChatAgent
     from .rollout.step import Group, has_signal, run_step
     from .rollout.task_files import load_tasks
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from .scheduling.resources import Elastic
 
 __all__ = [
+    "ApiTransport",
     "BlockingSandbox",
     "ChatAgent",
     "ConfigError",
@@ -30,6 +33,7 @@ __all__ = [
     "Pool",
     "Sandbox",
     "SandboxLostError",
+    "Service",
     "Snapshot",
     "TangramTaskRunner",
     "Trajectory",
@@ -51,6 +55,8 @@ _MODULES = {
     "orchestration.runner": ("TangramTaskRunner",),
     "orchestration.artifacts": ("publish_summary",),
     "pool.pool": ("Pool",),
+    "pool.service": ("Service",),
+    "pool.transport": ("ApiTransport",),
     "rollout.chat_agent": ("ChatAgent",),
     "rollout.step": ("Group", "has_signal", "run_step"),
     "rollout.task_files": ("load_tasks",),

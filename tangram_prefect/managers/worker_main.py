@@ -1,12 +1,9 @@
 """A warm worker process: runs one function after another for its pool."""
 
-import ctypes
-import fcntl
 import logging
 import os
 import pickle
 import resource
-import signal
 import socket
 import sys
 import threading
@@ -23,9 +20,9 @@ import cloudpickle
 from ..context import Process, active_grant
 from ..scheduling.resources import Grant
 from .cpu import thread_counts
+from .lifeline import die_with_pool
+from .pushback import pushback_in
 from .worker_wire import LENGTH, LOGGED, RAISED, RETURNED, STARTED, Call, LogLine, frame
-
-_PR_SET_CHILD_SUBREAPER = 36
 
 _resolve = lru_cache(resolve_name)
 
@@ -60,17 +57,16 @@ class Worker(logging.Handler):
                 result = function(*args, **kwargs)
             outcome: tuple[object, ...] = RETURNED, _dump_result(result), None
         except BaseException as error:
-            outcome = RAISED, _dump_error(error), repr(error)
-        return *outcome, time.monotonic() - began, _cpu_seconds() - used
+            result, outcome = error, (RAISED, _dump_error(error), repr(error))
+        pushback = pushback_in(result) or grant.pushback if grant.apis else None
+        return *outcome, time.monotonic() - began, _cpu_seconds() - used, grant.settled, pushback
 
     def _prepare(self, call: Call, grant: Grant) -> None:
-        setting = call.place, grant.cpus, grant.devices
+        setting = call.place, grant.cpus
         if setting != self._setting:
             directory, sys.path[:], self._file = pickle.loads(call.place)
             os.chdir(directory)
             os.environ.update(thread_counts(grant.cpus))
-            if grant.devices:
-                os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, grant.devices))
             self._setting = setting
 
     def _surroundings(self, call: Call) -> AbstractContextManager[object]:
@@ -129,20 +125,10 @@ def _dump_error(error: BaseException) -> bytes:
     return payload
 
 
-def _die_with_pool(lifeline: int) -> None:
-    """Have the kernel kill our whole group when the pool's end of a pipe closes."""
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-    if sys.platform == "linux":
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        # Adopt orphans, so that a timeout finds what the action detached.
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-
-
 def main() -> None:
     connection, lifeline = map(int, sys.argv[1:3])
     os.set_inheritable(connection, False)
-    _die_with_pool(lifeline)
+    die_with_pool(lifeline)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     worker = Worker(socket.socket(fileno=connection))
     # The caller's loggers decide what is shown.

@@ -5,7 +5,9 @@ import struct
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..scheduling.quotas import Pushback
 from ..scheduling.resources import Grant
+from ..scheduling.settlement import Settlement
 
 LENGTH = struct.Struct("!Q")
 
@@ -35,6 +37,8 @@ class CallResult:
     error: str | None = None
     exec_seconds: float = 0.0
     cpu_seconds: float | None = None
+    settled: Settlement | None = None
+    pushback: Pushback | None = None
 
 
 @dataclass(slots=True)
@@ -47,7 +51,7 @@ class LogLine:
 def frame_call(name: str, call: Call, grant: Grant) -> bytes:
     """As bare tuples, which pickle several times faster than their classes."""
     held = grant.action_id, grant.node, grant.cpus, grant.cores, grant.devices, grant.memory_bytes
-    return frame((name, tuple(call), held))
+    return frame((name, tuple(call), (*held, grant.apis)))
 
 
 def frame(message: object) -> bytes:

@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from ..errors import InfrastructureError
 from ..loops import to_the_end
@@ -32,7 +32,7 @@ class Worker(asyncio.Protocol):
         self._received = bytearray()
         self._reply: asyncio.Future[CallResult | None] | None = None
 
-    async def start(self) -> None:
+    async def start(self, env: Mapping[str, str]) -> None:
         ours, theirs = socket.socketpair()
         watched, self._lifeline = os.pipe()
         passed = (theirs.fileno(), watched)
@@ -40,6 +40,7 @@ class Worker(asyncio.Protocol):
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _LAUNCH, *map(str, passed), *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
+                env={**os.environ, **env},
                 pass_fds=passed,
                 start_new_session=True,
             )
@@ -145,7 +146,8 @@ class Worker(asyncio.Protocol):
 class Workers:
     """Starts workers as they are needed, which is never more than there are grants."""
 
-    def __init__(self) -> None:
+    def __init__(self, device_names: Mapping[int, str]) -> None:
+        self._device_names = device_names
         self._idle: list[Worker] = []
         self._all: set[Worker] = set()
 
@@ -174,7 +176,8 @@ class Workers:
     async def _start(self, grant: Grant) -> Worker:
         worker = Worker()
         worker.devices = grant.devices
-        await worker.start()
+        visible = ",".join(self._device_names.get(device, "-1") for device in grant.devices)
+        await worker.start({"CUDA_VISIBLE_DEVICES": visible} if visible else {})
         self._all.add(worker)
         return worker
 

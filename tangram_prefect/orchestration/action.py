@@ -52,6 +52,7 @@ class Action(ScheduledTask[P, R]):
         memory: str | int | None = None,
         gpus: int | Elastic | None = None,
         api: Apis = None,
+        service: str | None = None,
         verifier: bool = False,
         preemptible: bool = True,
         track: bool = True,
@@ -64,10 +65,10 @@ class Action(ScheduledTask[P, R]):
             raise ConfigError("a generator cannot be an action, as it would keep its grant")
         if not track and (heavy := {k for k, v in for_task.items() if v} - LIGHT_OPTIONS):
             raise ConfigError(f"{min(heavy)} needs a task run, which track=False leaves out")
-        needs = make_needs(cpu, memory, gpus, api)
+        needs = make_needs(cpu, memory, gpus, api, service)
         timeout = check_seconds("timeout_seconds", self.timeout_seconds)
         spec = ActionSpec(self.name, needs, verifier, preemptible, timeout)
-        in_worker = bool(needs.cpu) and not self.isasync and not in_process
+        in_worker = bool(needs.cpu) and not (self.isasync or in_process or service)
         self.body, self.tracked = Body(self.fn, spec, self.isasync, in_worker), track
         for hook in () if track else _HOOKS:
             setattr(self, hook, partial(_refuse_hook, self.name, hook))
@@ -166,6 +167,7 @@ def action(
     memory: str | int | None = None,
     gpus: int | Elastic | None = None,
     api: Apis = None,
+    service: str | None = None,
     verifier: bool = False,
     preemptible: bool = True,
     track: bool = True,
@@ -181,6 +183,7 @@ def action(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         memory: What to reserve while it runs, such as "1GiB".
         gpus: Devices, or `Elastic(min, max)`.
         api: The name of one of the pool's APIs, or several with amounts: `{"llm": 800}`.
+        service: One of the pool's services, which is put on the action's GPUs before it starts.
         verifier: It decides a reward, so once started it is never throttled or suspended.
         preemptible: False gives any action that same treatment.
         track: False makes it light: scheduled and recorded, but not a Prefect task run.

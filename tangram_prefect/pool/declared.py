@@ -38,10 +38,16 @@ def make_needs(
     memory: str | int | None = None,
     gpus: int | Elastic | None = None,
     api: Apis = None,
+    service: str | None = None,
 ) -> Needs:
+    if service is not None and not (isinstance(service, str) and service):
+        raise ConfigError(f"service must be the name of one of the pool's, not {service!r}")
+    if service and gpus == 0:
+        raise ConfigError("a service needs at least one GPU")
+    gpus = int(bool(service)) if gpus is None else gpus
     size = 0 if memory is None else parse_named_size("memory", memory)
     try:
-        return Needs(0 if cpu is None else cpu, 0 if gpus is None else gpus, size, _amounts(api))
+        return Needs(0 if cpu is None else cpu, gpus, size, _amounts(api), service=service)
     except ValueError as error:
         raise ConfigError(str(error)) from None
 

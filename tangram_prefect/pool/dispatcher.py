@@ -12,13 +12,14 @@ from collections.abc import Callable, Mapping
 
 from ..errors import InfrastructureError, RefusedError
 from ..loops import settle
-from ..notices import logger
+from ..notices import logger, tell_once
 from ..scheduling.events import (
     Began,
     Change,
     Decision,
     Ended,
     Event,
+    Prefetch,
     Refuse,
     Request,
     Resize,
@@ -59,6 +60,7 @@ class Dispatcher:
         self._draining = False
         self.closed = False
         self.on_memory_wait: Callable[[], None] = lambda: None
+        self.on_prefetch: Callable[[Prefetch], None] = lambda _: None
         self._patience = LONG_WAIT_SECONDS
         loop.call_soon_threadsafe(self._report_long_wait)
 
@@ -97,13 +99,15 @@ class Dispatcher:
     def _cause(self, ticket: Ticket) -> str | None:
         if ticket.grant is None:
             return self._scheduler.waits_for(ticket.request.id) or "its turn"
+        if ticket.request.needs.service and not ticket.began_at:
+            return "restore"
         if ticket.request.is_sandbox and not ticket.began_at:
             return ticket.preparing
         return None
 
     def began(self, request_id: str) -> None:
         if ticket := self.tickets.get(request_id):
-            if ticket.request.needs.apis:
+            if ticket.request.needs.apis or ticket.request.needs.service:
                 self.tell(Began(request_id))
             ticket.began_at = time.monotonic()
 
@@ -112,6 +116,8 @@ class Dispatcher:
         ticket, now = self.withdraw(request_id, outcome)
         if ticket:
             self._recorder.action(ticket, outcome, now)
+            if outcome.pushback:
+                _tell_of_pushback(ticket.request, outcome.pushback.status)
 
     def withdraw(
         self, request_id: str, outcome: Outcome | None = None
@@ -122,8 +128,7 @@ class Dispatcher:
             if ticket := self.tickets.pop(request_id, None):
                 if ticket.grant is None:
                     ticket.waited_for = self._scheduler.waits_for(request_id)
-                finished = outcome is not None and outcome.status not in CUT_SHORT
-                self._feed(Ended(request_id, finished, outcome.cpu_seconds if outcome else None))
+                self._feed(_ending(request_id, outcome) if outcome else Ended(request_id, False))
         return ticket, now
 
     def tell(self, event: Event) -> None:
@@ -158,12 +163,15 @@ class Dispatcher:
             self._recorder.wake(decision.time, now)
             self._loop.call_soon_threadsafe(self._wake_at, decision.time)
             return
+        if isinstance(decision, Prefetch):
+            self._loop.call_soon_threadsafe(self.on_prefetch, decision)
+            return
         if (ticket := self.tickets.get(decision.id)) is None:
             return
         match decision:
-            case Start(_, grant, waited_for, reason, shared):
+            case Start(_, grant, waited_for, reason, shared, batch_size):
                 ticket.grant, ticket.waited_for, ticket.granted_at = grant, waited_for, now
-                ticket.width_reason = reason
+                ticket.width_reason, ticket.batch_size = reason, batch_size
                 ticket.hold(cpus_held(grant.cpus, len(grant.cores), shared), now)
                 grant.cores = self._nodes[grant.node].real_cores(grant.cores)
                 ticket.decide(None)
@@ -202,3 +210,14 @@ class Dispatcher:
         )
         # Under heavy load long waits are normal, so each report raises the bar for the next.
         self._patience *= 2
+
+
+def _ending(request_id: str, outcome: Outcome) -> Ended:
+    units = outcome.settled.units if outcome.settled else None
+    finished = outcome.status not in CUT_SHORT
+    return Ended(request_id, finished, outcome.cpu_seconds, units, outcome.pushback)
+
+
+def _tell_of_pushback(request: Request, status: int) -> None:
+    for name, _ in request.needs.apis:
+        tell_once(f"The API {name!r} answered {status}. Each time it does, all its calls pause.")

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from ..managers.worker_wire import Call, CallResult, LogLine
 from ..sandbox.messages import Command, ExecResult, SandboxInfo, SandboxSpec
 from ..scheduling.events import Origin, Request
-from ..scheduling.quotas import ApiLimit
+from ..scheduling.quotas import ApiLimit, Pushback
 from ..scheduling.resources import Grant
+from ..scheduling.settlement import Settlement
 
 
 @dataclass(slots=True)
@@ -20,6 +21,8 @@ class Outcome:
     exec_seconds: float | None = None
     cpu_seconds: float | None = None
     exit_code: int | None = None
+    settled: Settlement | None = None
+    pushback: Pushback | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +64,11 @@ class Door(Protocol):
         self, request: Request, call: Call, log: Callable[[LogLine], None]
     ) -> CallResult:
         """Run a function in a worker process."""
+
+    async def call_service(self, request: Request, items: list[Any]) -> list[Any]: ...
+
+    async def use_service(self, action_id: str, items: list[Any]) -> list[Any]:
+        """Run a batch on the service and devices that an action holds already."""
 
     async def open_sandbox(self, request: Request, spec: SandboxSpec) -> SandboxInfo:
         """Its id is the request's. `close_sandbox` must follow, whatever happens."""

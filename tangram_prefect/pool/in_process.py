@@ -18,7 +18,7 @@ from ..scheduling.events import Request
 from ..scheduling.resources import Grant
 from .declared import ActionSpec, new_request
 from .door import Door, Outcome
-from .outcomes import outcome_of
+from .outcomes import outcome_of, with_cost
 from .pool import current_door
 
 T = TypeVar("T")
@@ -60,10 +60,10 @@ async def run_async(
     on_grant: Callable[[], None] | None = None,
 ) -> T:
     door, request = current_door(), new_request(spec, True, age)
-    counts, deadline = _loop_use.counts, None
+    counts, deadline, grant = _loop_use.counts, None, None
     counts[spec.needs.resources] += 1
     try:
-        token = active_grant.set(await door.acquire(request))
+        token = active_grant.set(grant := await door.acquire(request))
         try:
             if on_grant:
                 on_grant()
@@ -79,13 +79,13 @@ async def run_async(
                 active_grant.reset(token)
     except BaseException as error:
         if isinstance(error, TimeoutError) and deadline and deadline.expired():
-            door.release(request.id, Outcome("timeout"))
+            door.release(request.id, with_cost(Outcome("timeout"), grant, None))
             raise timeout_error(spec) from None
-        door.release(request.id, outcome_of(error))
+        door.release(request.id, with_cost(outcome_of(error), grant, error))
         raise
     finally:
         count_down(counts, spec.needs.resources)
-    door.release(request.id, Outcome("completed"))
+    door.release(request.id, with_cost(Outcome("completed"), grant, result))
     return result
 
 
@@ -100,7 +100,7 @@ async def run_on_thread(
     counts = _loop_use.counts
     counts[spec.needs.resources] += 1
     try:
-        grant = await _acquire(door, request)
+        grant = await acquire(door, request)
     finally:
         count_down(counts, spec.needs.resources)
     if on_grant:
@@ -122,13 +122,13 @@ def run_blocking(spec: ActionSpec, body: Callable[[], T]) -> T:
         return block_on(run_on_thread(spec, body))
     door, request = current_door(), new_request(spec, in_process=True)
     try:
-        return _SyncBody(door, block_on(_acquire(door, request)), body).run()
+        return _SyncBody(door, block_on(acquire(door, request)), body).run()
     except BaseException as error:
         door.release(request.id, outcome_of(error))
         raise
 
 
-async def _acquire(door: Door, request: Request) -> Grant:
+async def acquire(door: Door, request: Request) -> Grant:
     try:
         return await door.acquire(request)
     except BaseException as error:
@@ -148,15 +148,17 @@ class _SyncBody(Generic[T]):
         outcome = Outcome("completed")
         token, before = active_grant.set(self._grant), _pin_thread(self._grant.cores)
         used = time.thread_time()
+        ending: object = None
         try:
-            return self._call.run()
+            ending = result = self._call.run()
+            return result
         except BaseException as error:
-            outcome = outcome_of(error)
+            outcome, ending = outcome_of(error), error
             raise
         finally:
             outcome = Outcome(self._abandoned_as) if self._abandoned_as else outcome
             outcome.cpu_seconds = time.thread_time() - used
-            self._door.release(self._grant.action_id, outcome)
+            self._door.release(self._grant.action_id, with_cost(outcome, self._grant, ending))
             _pin_thread(before)
             active_grant.reset(token)
 

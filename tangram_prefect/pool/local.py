@@ -2,15 +2,26 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import Context
 from functools import partial
 from typing import Any, TypeVar
 
+from ..errors import RefusedError
 from ..loops import LoopThread
+from ..managers.gpu.device import Restore
 from ..managers.worker_wire import Call, CallResult, LogLine
 from ..sandbox.messages import Command, ExecResult, SandboxInfo, SandboxSpec
-from ..scheduling.events import ApiDeclared, Origin, Request, TrajectoryEnded
+from ..scheduling.events import (
+    ApiDeclared,
+    DeviceSettled,
+    Origin,
+    Prefetch,
+    Request,
+    Restored,
+    TrajectoryEnded,
+)
 from ..scheduling.quotas import ApiLimit
-from ..scheduling.resources import Grant
+from ..scheduling.resources import Grant, NodeSpec
 from ..scheduling.scheduler import Scheduler
 from .dispatcher import Dispatcher
 from .door import Outcome, Usage, Verdict
@@ -29,24 +40,48 @@ T = TypeVar("T")
 class LocalPool:
     """Implements `Door`, which documents each method."""
 
-    def __init__(self, nodes: list[Node], scheduler: Scheduler, recorder: Recorder) -> None:
+    def __init__(
+        self,
+        nodes: list[Node],
+        make_scheduler: Callable[[list[NodeSpec]], Scheduler],
+        recorder: Recorder,
+    ) -> None:
         self._nodes = {node.spec.name: node for node in nodes}
         self._recorder = recorder
         self._thread = LoopThread("tangram-pool")
+        try:
+            for node in nodes:
+                self._thread.block_on(node.open(self._on_restore, self._on_device_settled))
+            scheduler = make_scheduler([node.spec for node in nodes])
+        except BaseException:
+            self._thread.stop(last_words=self._close_nodes)
+            raise
         self._dispatcher = Dispatcher(scheduler, self._nodes, recorder, self._thread.loop)
         self.began = self._dispatcher.began
         self.release = self._dispatcher.finish
         self._keeper = Keeper(self._nodes, self._dispatcher, recorder)
         self._spares = Spares(self._keeper, self._dispatcher, self._thread.spawn)
         self._dispatcher.on_memory_wait = self._spares.make_room
+        self._dispatcher.on_prefetch = self._prefetch_service
         self._status = StatusSocket(self._describe)
         self._thread.block_on(self._status.open())
 
     async def acquire(self, request: Request) -> Grant:
         ticket, decided = self._dispatcher.queue(request)
         await decided
-        assert ticket.grant is not None
-        return ticket.grant
+        grant = ticket.grant
+        assert grant is not None
+        if grant.devices and (node := self._nodes[grant.node]).has_services:
+            await self._hand_over(partial(node.prepare_devices, grant))
+        return grant
+
+    def call_service(self, request: Request, items: list[Any]) -> Coroutine[Any, Any, list[Any]]:
+        return self._schedule(request, Node.serve, items)
+
+    async def use_service(self, action_id: str, items: list[Any]) -> list[Any]:
+        if not ((ticket := self._dispatcher.tickets.get(action_id)) and (grant := ticket.grant)):
+            raise RefusedError("the action that held this service has ended")
+        return await self._hand_over(partial(self._nodes[grant.node].run_service, ticket, items))
 
     def call(
         self, request: Request, call: Call, log: Callable[[LogLine], None]
@@ -117,6 +152,8 @@ class LocalPool:
     def close(self) -> None:
         """Return when nothing that the pool started is left."""
         self._dispatcher.close()
+        for node in self._nodes.values():
+            self._thread.call(node.stop_services)
         self._thread.stop(last_words=self._shut_down)
         for action_id in list(self._dispatcher.tickets):
             self.release(action_id, Outcome("cancelled"))
@@ -124,7 +161,22 @@ class LocalPool:
     async def _shut_down(self) -> None:
         self._status.close()
         await self._keeper.close_all()
+        await self._close_nodes()
+
+    async def _close_nodes(self) -> None:
         await asyncio.gather(*(node.close() for node in self._nodes.values()))
+
+    def _on_restore(self, node: str, restore: Restore) -> None:
+        self._recorder.restore(node, restore)
+        if restore.copy_seconds is not None:
+            self._dispatcher.tell(Restored(node, restore.service, restore.copy_seconds))
+
+    def _on_device_settled(self, event: DeviceSettled) -> None:
+        self._dispatcher.tell(event)
+
+    def _prefetch_service(self, order: Prefetch) -> None:
+        if not self._thread.stopping:
+            self._thread.spawn(self._nodes[order.node].prefetch_service(order), Context())
 
     def _describe(self) -> dict[str, Any]:
         specs = [node.spec for node in self._nodes.values()]

@@ -1,13 +1,19 @@
-"""A node: one machine's cores, workers and sandboxes. It lives on the pool's loop."""
+"""A node: one machine's cores, devices, workers and sandboxes. It lives on the pool's loop."""
 
 import asyncio
 import socket
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from ..errors import ConfigError, InfrastructureError
 from ..managers import machine
 from ..managers.clock import TimeoutClock
+from ..managers.gpu.device import Restore
+from ..managers.gpu.discovery import find_gpus, visible_names
+from ..managers.gpu.manager import GpuManager
 from ..managers.worker_wire import Call, CallResult, LogLine
 from ..managers.workers import Workers
 from ..notices import tell_once
@@ -15,7 +21,8 @@ from ..sandbox.backends import Backends
 from ..sandbox.messages import Command, ExecResult, SandboxSpec
 from ..sandbox.session import Execution, Session
 from ..sandbox.source import Source
-from ..scheduling.resources import NodeSpec
+from ..scheduling.events import DeviceSettled, Prefetch
+from ..scheduling.resources import Grant, NodeSpec
 from ..units import format_cores
 from .config import PoolConfig
 from .door import Outcome
@@ -35,7 +42,17 @@ def describe_machine(config: PoolConfig) -> tuple[NodeSpec, tuple[int, ...]]:
     cores = [core for domain in machine.numa_domains(available) for core in domain][:cpus]
     numa = machine.numa_domains(cores) if cpus == len(cores) else (tuple(range(cpus)),)
     memory = config.memory or machine.usable_memory()
-    return NodeSpec(socket.gethostname(), numa, memory, config.gpus), tuple(sorted(cores))
+    return NodeSpec(socket.gethostname(), numa, memory, _devices(config)), tuple(sorted(cores))
+
+
+def _devices(config: PoolConfig) -> tuple[int, ...]:
+    devices = tuple(gpu.number for gpu in find_gpus()) if config.gpus == "all" else config.gpus
+    if config.device_type == "cuda":
+        visible_names(devices)
+    for name, service in config.services.items():
+        if stray := set(service.gpus) - set(devices):
+            raise ConfigError(f"services.{name}.gpus: the pool has no GPU {min(stray)}")
+    return devices
 
 
 class Node:
@@ -44,7 +61,11 @@ class Node:
         self.sessions: dict[str, Session] = {}
         self._cores = cores
         self._oversubscribed = len(spec.cores) > len(cores)
-        self._workers = Workers()
+        self._config = config
+        on_cuda = config.device_type == "cuda"
+        self._workers = Workers(visible_names(spec.devices) if on_cuda else {})
+        self._gpus = GpuManager()
+        self.has_services = bool(config.services)
         self.backends = Backends(cores, config.image_budget)
         # Starting hundreds at once is the commonest way to bring an engine down.
         self._starts = asyncio.Semaphore(config.max_starts or min(32, 2 * len(cores) + 2))
@@ -54,6 +75,48 @@ class Node:
                 f"The pool has {len(spec.cores)} cpus on {len(cores)} cores, so grants will share "
                 "cores, and load can cause timeouts."
             )
+
+    async def open(
+        self,
+        on_restore: Callable[[str, Restore], None],
+        on_settled: Callable[[DeviceSettled], None],
+    ) -> None:
+        """Load the services, and complete `spec` with what that has shown."""
+        config, name = self._config, self.spec.name
+        if not config.services:
+            return
+        self._gpus = gpus = GpuManager(
+            partial(on_restore, name), lambda *state: on_settled(DeviceSettled(name, *state))
+        )
+        await gpus.open(
+            self.spec.devices, config.device_type, config.device_memory, config.services
+        )
+        budgets = tuple(device.budget for device in gpus.devices.values())
+        self.spec = replace(
+            self.spec, devices=tuple(gpus.devices), device_memory=budgets, services=gpus.specs()
+        )
+
+    async def prepare_devices(self, grant: Grant) -> None:
+        await self._gpus.prepare(grant.service, grant.devices)
+
+    async def prefetch_service(self, order: Prefetch) -> None:
+        await self._gpus.prefetch(order.service, order.device)
+
+    async def serve(
+        self, ticket: Ticket, began: Callable[[], None], items: list[Any]
+    ) -> tuple[list[Any], Outcome]:
+        assert ticket.grant is not None
+        await self.prepare_devices(ticket.grant)
+        began()
+        return await self.run_service(ticket, items), Outcome("completed")
+
+    async def run_service(self, ticket: Ticket, items: list[Any]) -> list[Any]:
+        grant = ticket.grant
+        assert grant is not None and grant.service is not None
+        return await self._gpus.run(grant.service, grant.devices, items, ticket.batch_size)
+
+    def stop_services(self) -> None:
+        self._gpus.stop()
 
     def real_cores(self, cores: tuple[int, ...]) -> tuple[int, ...]:
         if not self._oversubscribed:
@@ -65,6 +128,8 @@ class Node:
     ) -> tuple[CallResult, Outcome]:
         grant, clock = ticket.grant, TimeoutClock(call.timeout)
         assert grant is not None
+        if grant.devices and self.has_services:
+            await self.prepare_devices(grant)
         worker = await self._workers.take(grant)
 
         def apply_grant() -> None:
@@ -80,7 +145,9 @@ class Node:
         finally:
             ticket.on_regrant = None
             self._workers.give_back(worker)
-        return result, Outcome(result.status, result.error, result.exec_seconds, result.cpu_seconds)
+        outcome = Outcome(result.status, result.error, result.exec_seconds, result.cpu_seconds)
+        outcome.settled, outcome.pushback = result.settled, result.pushback
+        return result, outcome
 
     async def exec(
         self, ticket: Ticket, began: Callable[[], None], command: Command
@@ -121,4 +188,5 @@ class Node:
 
     async def close(self) -> None:
         await self._workers.close()
+        await self._gpus.close()
         await self.backends.close()

@@ -1,8 +1,10 @@
-"""The one status in which an exception ends an action."""
+"""How an action that ran in this process has ended, and what it cost."""
 
 import asyncio
 
 from ..errors import InfrastructureError, RefusedError
+from ..managers.pushback import pushback_in
+from ..scheduling.resources import Grant
 from .door import Outcome
 
 
@@ -14,3 +16,12 @@ def outcome_of(error: BaseException) -> Outcome:
     if isinstance(error, InfrastructureError):
         return Outcome("infrastructure_error", str(error))
     return Outcome("failed", repr(error))
+
+
+def with_cost(outcome: Outcome, grant: Grant | None, ending: object) -> Outcome:
+    """`ending` is what the body returned or raised."""
+    if grant:
+        outcome.settled = grant.settled
+        if grant.apis:
+            outcome.pushback = pushback_in(ending) or grant.pushback
+    return outcome

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Self
 
@@ -14,11 +14,13 @@ from ..errors import ConfigError, RefusedError
 from ..scheduling.catalog import make_scheduler
 from ..scheduling.profiles import Profiles
 from ..scheduling.quotas import Quota
+from ..scheduling.resources import NodeSpec
 from ..scheduling.scheduler import Scheduler
 from ..telemetry.schema import tangram_home
 from ..telemetry.writer import process_writer
 from .config import PoolConfig
 from .door import Door
+from .earlier_use import count_earlier_use
 from .local import LocalPool
 from .node import Node, describe_machine
 from .profile_file import ProfileFile
@@ -35,14 +37,17 @@ _lookup_lock = threading.RLock()
 class Pool:
     """The cores, memory, GPUs and API limits that actions share.
 
-    It starts on first use. Leaving the last `with` block or flow that uses it stops its sandboxes
-    and workers; it can be used again afterwards.
+    It starts on first use, or if it has services, when it is entered. Leaving the last `with`
+    block or flow that uses it stops its sandboxes, workers and services; it can be used again.
 
     Args:
         cpus: How many cores. By default, all that affinity and cgroup limits allow.
         cpuset: Which cores, such as "2-7", to leave the others to a trainer.
         memory: What sandboxes and actions may reserve in all. By default, the machine's.
-        gpus: A count, or a list of device numbers. None are used unless named here.
+        gpus: A count, a list of device numbers, or "all". None are used unless named here.
+        services: Models by name, such as `{"judge": {"model": "org/name", "task": "reward"}}`.
+        device_type: "cpu" runs services without a GPU, each device in a process of its own.
+        device_memory: Each device's budget for services. By default, most of what is free.
         apis: Limits by name, such as `{"search": {"concurrency": 4, "rate": "10/s"}}`.
         scheduler: "adaptive", "paper", or a baseline: "fixed-N", "share-N" or "reserve-N".
         objective: What `adaptive` shortens: "act", the mean action's time, or "step".
@@ -57,7 +62,10 @@ class Pool:
         cpus: int | None = None,
         cpuset: str | Iterable[int] | None = None,
         memory: str | int | None = None,
-        gpus: int | Iterable[int] | None = None,
+        gpus: int | Iterable[int] | str | None = None,
+        services: Mapping[str, Mapping[str, object]] | None = None,
+        device_type: str | None = None,
+        device_memory: str | int | None = None,
         apis: Mapping[str, Mapping[str, object]] | None = None,
         scheduler: str | None = None,
         objective: str | None = None,
@@ -71,6 +79,9 @@ class Pool:
                 cpuset=cpuset,
                 memory=memory,
                 gpus=gpus,
+                services=services,
+                device_type=device_type,
+                device_memory=device_memory,
                 apis=apis,
                 scheduler=scheduler,
                 objective=objective,
@@ -99,6 +110,8 @@ class Pool:
 
     def __enter__(self) -> Self:
         with self._lock:
+            if self._config.services:
+                self._door()
             self._users += 1
             _open_pools.append((self, threading.get_ident()))
         _entered.set((*_entered.get(), self))
@@ -125,7 +138,8 @@ class Pool:
         self._config = config
         self._spec, self._cores = describe_machine(config)
         self._quotas: dict[str, Quota] = {}
-        self._new_scheduler()
+        self._knows_earlier_use = False
+        self._new_scheduler([self._spec])
         self._forget_process()
 
     def _forget_process(self) -> None:
@@ -134,12 +148,12 @@ class Pool:
         self._used_outside_blocks = False
         self._local: LocalPool | None = None
 
-    def _new_scheduler(self, profiles: Profiles | None = None) -> Scheduler:
+    def _new_scheduler(self, nodes: list[NodeSpec], profiles: Profiles | None = None) -> Scheduler:
         config = self._config
         limits = {name: api.limit() for name, api in config.apis.items()}
         try:
             scheduler = make_scheduler(
-                config.scheduler, [self._spec], limits, config.objective, config.max_wait, profiles
+                config.scheduler, nodes, limits, config.objective, config.max_wait, profiles
             )
         except ValueError as error:
             raise ConfigError(f"scheduler: {error}") from None
@@ -156,7 +170,10 @@ class Pool:
                 recorder = Recorder(process_writer(), self._config.scheduler)
                 nodes = [Node(self._spec, self._cores, self._config)]
                 self._profile_file = ProfileFile(tangram_home())
-                scheduler = self._new_scheduler(self._profile_file.profiles)
+                if not self._knows_earlier_use:
+                    count_earlier_use(tangram_home(), self._config.apis, self._quotas)
+                    self._knows_earlier_use = True
+                scheduler = partial(self._new_scheduler, profiles=self._profile_file.profiles)
                 self._local = LocalPool(nodes, scheduler, recorder)
                 _running_pools.add(self)
             return self._local

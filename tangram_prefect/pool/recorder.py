@@ -4,6 +4,8 @@ import threading
 import time
 
 from ..context import new_id
+from ..managers.gpu.device import Restore
+from ..redaction import redact
 from ..sandbox.session import Session
 from ..scheduling.events import Change, Origin
 from ..scheduling.resources import Elastic
@@ -60,11 +62,20 @@ class Recorder:
             sandbox=request.sandbox,
             parent_id=request.parent,
             exit_code=outcome.exit_code,
-            error=outcome.error and outcome.error[:_MAX_ERROR_CHARACTERS],
+            error=_shown(outcome.error),
             scheduler=self.scheduler,
             width_reason=ticket.width_reason,
             suspended_s=ticket.seconds_suspended(now),
         )
+        if settled := outcome.settled:
+            tokens = zip(
+                ("input_tokens", "cached_tokens", "output_tokens"), settled.tokens, strict=True
+            )
+            row.update(tokens, model=settled.model, apis={**dict(needs.apis), **settled.units})
+        if outcome.pushback:
+            row.update(pushback=outcome.pushback.status, retry_after_s=outcome.pushback.retry_after)
+        if needs.service:
+            row.update(service=needs.service, batch_size=ticket.batch_size)
         self._writer.write("actions", row)
         if open_trajectory := self._trajectories.get(request.origin.trajectory):
             usage = open_trajectory[1]
@@ -111,9 +122,26 @@ class Recorder:
             memory_bytes=ticket.grant.memory_bytes if ticket.grant else 0,
             background_cpu_seconds=session and session.background_cpu_seconds,
             node=ticket.grant and ticket.grant.node,
-            error=outcome.error and outcome.error[:_MAX_ERROR_CHARACTERS],
+            error=_shown(outcome.error),
         )
         self._writer.write("sandboxes", row)
+
+    def restore(self, node: str, restore: Restore) -> None:
+        row = {
+            "restore_id": new_id(),
+            "service": restore.service,
+            "node": node,
+            "device": restore.device,
+            "prefetch": restore.is_prefetch,
+            "started_at": self._epoch + restore.started_at,
+            "ended_at": self._epoch + time.monotonic(),
+            "copy_s": restore.copy_seconds,
+            "bytes": restore.size,
+            "evicted": restore.evicted,
+            "residue_bytes": restore.residue,
+            "error": _shown(restore.error),
+        }
+        self._writer.write("restores", row)
 
     def begin_trajectory(self, origin: Origin) -> None:
         self._trajectories[origin.trajectory] = time.monotonic(), Usage()
@@ -131,6 +159,11 @@ class Recorder:
         )
         self._writer.write("trajectories", row)
         return usage
+
+
+def _shown(error: str | None) -> str | None:
+    # With some slack for the first cut, so that it cannot leave half of a key to be missed.
+    return error and redact(error[: 2 * _MAX_ERROR_CHARACTERS])[:_MAX_ERROR_CHARACTERS]
 
 
 def _origin_columns(origin: Origin) -> dict[str, object]:

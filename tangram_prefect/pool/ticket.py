@@ -25,6 +25,7 @@ class Ticket:
     preparing: str = "image"
     boot_at: float | None = None
     width_reason: str | None = None
+    batch_size: int = 1
     cpus_held: float = 0
     _held_since: float = 0.0
     _core_seconds: float = 0.0

@@ -13,17 +13,21 @@ from typing import Any
 
 import httpx
 
+from ..context import current_grant
 from ..errors import ConfigError, InfrastructureError
+from ..managers.pushback import PUSHBACKS
 from ..pool.declared import ActionSpec, make_needs
 from ..pool.in_process import run_async
 from ..pool.pool import current_door
+from ..pool.transport import RETRIES, settle_usage
+from ..redaction import redact
 from ..scheduling.quotas import ApiLimit
 
 API = "llm"
 DEFAULT_LIMIT = ApiLimit(concurrency=32)
 
 _ATTEMPTS = 4
-_BUSY = (408, 409, 429, 500, 502, 503, 504)
+_BUSY = (408, 409, 500, 502, 504)
 _BAD_REQUEST = (400, 413, 422)
 _TOO_LONG = re.compile(r"context[ _](length|size|window)", re.IGNORECASE)
 _CALL = ActionSpec("llm", make_needs(api=API))
@@ -82,28 +86,31 @@ class Endpoint:
         async def post() -> httpx.Response:
             try:
                 async with asyncio.timeout(self._timeout):
-                    return await client.post(self._url, content=content, headers=headers)
+                    response = await client.post(self._url, content=content, headers=headers)
             except (httpx.HTTPError, TimeoutError) as error:
                 raise self._unreachable(error) from None
+            settle_usage(current_grant(), API, response)
+            return response
 
-        for attempt in range(1, _ATTEMPTS + 1):
-            delay = 2 ** (attempt - 1) * random.uniform(0.25, 0.5)
+        faults = pushbacks = 0
+        while True:
             try:
                 response = await run_async(_CALL, post)
             except InfrastructureError:
-                if attempt == _ATTEMPTS:
+                if faults + 1 == _ATTEMPTS:
                     raise
             else:
+                # The pool has paused the API, so this try waits in its queue.
+                if response.status_code in PUSHBACKS and (pushbacks := pushbacks + 1) <= RETRIES:
+                    continue
                 if (
                     response.status_code not in _BUSY
                     or _is_rejection(response)
-                    or attempt == _ATTEMPTS
+                    or faults + 1 == _ATTEMPTS
                 ):
-                    break
-                wanted = response.headers.get("Retry-After", "")
-                delay += min(60, int(wanted)) if wanted.isdecimal() else 0
-            await asyncio.sleep(delay)
-        return self._parse(response)
+                    return self._parse(response)
+            await asyncio.sleep(2**faults * random.uniform(0.25, 0.5))
+            faults += 1
 
     def _parse(self, response: httpx.Response) -> Completion:
         if not response.is_success:
@@ -140,7 +147,7 @@ class Endpoint:
         return " ".join(self._without_key(response.text[:2000]).split())[:300]
 
     def _without_key(self, text: str) -> str:
-        return text.replace(self._key, "[key]") if len(self._key) > 7 else text
+        return redact(text, self._key)
 
 
 def _is_rejection(response: httpx.Response) -> bool:

@@ -12,6 +12,7 @@ from ..errors import ConfigError, InfrastructureError, is_agents_doing
 from ..loops import block_on
 from ..pool.door import Usage, Verdict
 from ..pool.pool import current_door
+from ..redaction import redact
 
 RECORD_VERSION = 1
 
@@ -45,7 +46,7 @@ class Trajectory:
 
     def unscored(self, cause: object) -> None:
         """Leave it out of training, for a fault that the agent cannot have caused."""
-        self.cause = self.cause or str(cause) or "no cause was given"
+        self.cause = self.cause or redact(str(cause)) or "no cause was given"
 
     def record_turn(
         self,

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from .events import Request
+from .events import Ended, Request
 from .line import Candidate, Waiter
 from .quotas import ApiLimit
 from .resources import CPU, Elastic, Grant, NodeSpec, allowed_widths
@@ -119,12 +119,12 @@ class ReserveScheduler(_Baseline):
             grant.cores = self._reservations[self._holder_of[request.id]].cores
         return grant
 
-    def _end(self, request_id: str, now: float) -> None:
-        super()._end(request_id, now)
-        if holder := self._holder_of.pop(request_id, None):
+    def _end(self, ended: Ended, now: float) -> None:
+        super()._end(ended, now)
+        if holder := self._holder_of.pop(ended.id, None):
             reservation = self._reservations[holder]
-            reservation.users.discard(request_id)
-            reservation.waiters.pop(request_id, None)
+            reservation.users.discard(ended.id)
+            reservation.waiters.pop(ended.id, None)
             self._release_if_done(holder)
 
     def _end_trajectory(self, trajectory: str) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from .quotas import ApiLimit
+from .quotas import ApiLimit, Pushback
 from .resources import Grant, Needs
 
 
@@ -46,6 +46,8 @@ class Request:
     spare: bool = False
     # Seconds that it had already queued in the client.
     age: float = 0.0
+    # The inputs of a direct call on a service, which may be run in one batch with others'.
+    items: int = 0
 
 
 @dataclass(slots=True)
@@ -68,6 +70,9 @@ class Ended:
     # False if it was cut short from outside, so that its time says nothing of its length.
     finished: bool = True
     cpu_seconds: float | None = None
+    # Its true cost in each API, where that is not what it asked for.
+    units: Mapping[str, int] | None = None
+    pushback: Pushback | None = None
 
 
 @dataclass(slots=True)
@@ -84,11 +89,27 @@ class ApiDeclared:
 
 
 @dataclass(slots=True)
+class Restored:
+    node: str
+    service: str
+    seconds: float
+
+
+@dataclass(slots=True)
+class DeviceSettled:
+    """A device has nothing left to restore, and holds these, least recently used first."""
+
+    node: str
+    device: int
+    resident: tuple[str, ...]
+
+
+@dataclass(slots=True)
 class Woke:
     """The time asked for by `WakeAt` has come."""
 
 
-Event = Submitted | Began | Ended | TrajectoryEnded | ApiDeclared | Woke
+Event = Submitted | Began | Ended | TrajectoryEnded | ApiDeclared | Restored | DeviceSettled | Woke
 
 
 @dataclass(slots=True)
@@ -100,6 +121,8 @@ class Start:
     reason: str | None = None
     # How many of its cores it shares, half and half, with one other action.
     shared: int = 0
+    # How many actions, this one included, hold its GPUs as one batch.
+    batch_size: int = 1
 
 
 @dataclass(slots=True)
@@ -134,12 +157,21 @@ class Refuse:
 
 
 @dataclass(slots=True)
+class Prefetch:
+    """Restore a service beside the one that is running, if there is room."""
+
+    node: str
+    device: int
+    service: str
+
+
+@dataclass(slots=True)
 class WakeAt:
     time: float
 
 
 Change = Resize | Suspend | Resume
-Decision = Start | Change | Refuse | WakeAt
+Decision = Start | Change | Refuse | Prefetch | WakeAt
 
 
 def cpus_held(workers: int, cores: int, shared: int) -> float:

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from .cores import CoreMap
-from .events import Request
+from .events import Ended, Request
+from .gpus import GpuBook
 from .quotas import ApiLimit, Quota
 from .resources import CPU, GPU, MEMORY, Grant, Needs, NodeSpec, api_resource, format_bytes
 
@@ -16,7 +17,7 @@ class NodeBook:
         self.spec = spec
         self.capacity = len(spec.cores)
         self.cores = CoreMap(spec.numa)
-        self.devices = list(spec.devices)
+        self.gpus = GpuBook(spec)
         self.memory = spec.memory
 
 
@@ -45,48 +46,49 @@ class Ledger:
             if name not in self.quotas:
                 known = ", ".join(map(repr, sorted(self.quotas))) or "none"
                 return f"names the API {name!r}, which the pool does not declare (it has: {known})"
-            rate = self.quotas[name].limit.rate
-            if rate and units > rate.units:
-                return f"asks for {units} units of the API {name!r}, whose rate is {rate}"
+            if limit := self.quotas[name].why_never(units):
+                return f"asks for {units} units of the API {name!r}, {limit}"
         reason = None
         for book in self.books_for(request.node):
             if (reason := _too_small(book, needs)) is None:
                 break
         return reason
 
-    def take(self, request: Request, node: str, cpus: int, gpus: int, now: float) -> Grant:
+    def take(self, request: Request, node: str, cpus: int, chunk: int, now: float) -> Grant:
         book, needs = self.nodes[node], request.needs
         cores = book.cores.take(cpus) if cpus else ()
-        devices = tuple(book.devices[:gpus])
-        del book.devices[:gpus]
+        devices = book.gpus.take(chunk, needs.service, now) if chunk else ()
         book.memory -= needs.memory
         for name, units in needs.apis:
-            self.quotas[name].take(request.id, units)
-        grant = Grant(request.id, node, cpus, cores, devices, needs.memory)
+            self.quotas[name].take(request.id, units, now)
+        grant = Grant(
+            request.id, node, cpus, cores, devices, needs.memory, needs.apis, needs.service
+        )
         self.held[request.id] = Holding(request, grant, now, cores)
         return grant
 
-    def spend(self, action_id: str, now: float) -> None:
+    def begin(self, action_id: str, now: float) -> None:
         if holding := self.held.get(action_id):
             for name, _ in holding.request.needs.apis:
-                self.quotas[name].spend(action_id, now)
+                self.quotas[name].begin(action_id, now)
 
-    def release(self, action_id: str, now: float) -> None:
-        holding = self.held.pop(action_id)
+    def release(self, ended: Ended, now: float) -> None:
+        holding = self.held.pop(ended.id)
         book = self.nodes[holding.grant.node]
         book.cores.give_back(holding.exclusive)
-        book.devices += holding.grant.devices
+        if holding.grant.devices:
+            book.gpus.give_back(holding.grant.devices)
         book.memory += holding.grant.memory_bytes
         for name, _ in holding.request.needs.apis:
-            self.quotas[name].release(action_id, now)
+            self.quotas[name].release(ended.id, now, (ended.units or {}).get(name), ended.pushback)
 
 
 def _too_small(book: NodeBook, needs: Needs) -> str | None:
     spec = book.spec
     if needs.min_cpus > book.capacity:
         return f"asks for {needs.min_cpus} cpus, and the pool's node has {book.capacity}"
-    if needs.min_gpus > len(spec.devices):
-        return f"asks for {needs.min_gpus} GPUs, and the pool's node has {len(spec.devices)}"
+    if needs.gpus and (reason := book.gpus.why_never(needs)):
+        return reason
     if needs.memory > spec.memory:
         wanted, capacity = format_bytes(needs.memory), format_bytes(spec.memory)
         return f"asks for {wanted} of memory, and the pool's node has {capacity}"
@@ -96,6 +98,7 @@ def _too_small(book: NodeBook, needs: Needs) -> str | None:
 @dataclass(slots=True)
 class Spare:
     cpus: int
+    # A mask of the node's devices.
     gpus: int
     memory: int
 
@@ -108,7 +111,7 @@ class Draft:
         self._now = now
         self._api_use: dict[str, tuple[int, int]] = {}
         self.spare = {
-            name: Spare(book.cores.free, len(book.devices), book.memory)
+            name: Spare(book.cores.free, book.gpus.free, book.memory)
             for name, book in ledger.nodes.items()
         }
 
@@ -116,37 +119,44 @@ class Draft:
         """The best node for a request, and the resources that it lacks there."""
         if node is None:
             node = next(iter(self.spare)) if len(self.spare) == 1 else self._roomiest(needs, cpus)
-        lacking = _lacking(self.spare[node], needs, cpus)
+        lacking = self._lacking(node, needs, cpus)
         for name, units in needs.apis:
             calls, drafted = self._api_use.get(name, (0, 0))
             if not self._quotas[name].admits(calls + 1, drafted + units, self._now):
                 lacking.append(api_resource(name))
         return node, lacking
 
-    def take(self, needs: Needs, cpus: int, node: str) -> None:
-        spare = self.spare[node]
+    def take(self, needs: Needs, cpus: int, node: str) -> int:
+        """Returns the chunk of GPUs that it would have."""
+        spare, chunk = self.spare[node], self._chunk_for(node, needs) if needs.gpus else 0
         spare.cpus -= cpus
-        spare.gpus -= needs.min_gpus
+        spare.gpus ^= chunk
         spare.memory -= needs.memory
         for name, units in needs.apis:
             calls, drafted = self._api_use.get(name, (0, 0))
             self._api_use[name] = (calls + 1, drafted + units)
+        return chunk
 
     def _roomiest(self, needs: Needs, cpus: int) -> str:
         def rank(name: str) -> tuple[bool, int, int]:
-            lacking = _lacking(self.spare[name], needs, cpus)
+            lacking = self._lacking(name, needs, cpus)
             hopeless = bool(_too_small(self._books[name], needs))
             return hopeless, len(lacking), -self.spare[name].cpus
 
         return min(self.spare, key=rank)
 
+    def _chunk_for(self, node: str, needs: Needs) -> int:
+        gpus = self._books[node].gpus
+        if needs.service and needs.service not in gpus.services:
+            return 0
+        return gpus.place(self.spare[node].gpus, needs, gpus.widths(needs)[0])
 
-def _lacking(spare: Spare, needs: Needs, cpus: int) -> list[str]:
-    lacking = []
-    if cpus > spare.cpus:
-        lacking.append(CPU)
-    if needs.min_gpus > spare.gpus:
-        lacking.append(GPU)
-    if needs.memory > spare.memory:
-        lacking.append(MEMORY)
-    return lacking
+    def _lacking(self, node: str, needs: Needs, cpus: int) -> list[str]:
+        spare, lacking = self.spare[node], []
+        if cpus > spare.cpus:
+            lacking.append(CPU)
+        if needs.gpus and not self._chunk_for(node, needs):
+            lacking.append(GPU)
+        if needs.memory > spare.memory:
+            lacking.append(MEMORY)
+        return lacking

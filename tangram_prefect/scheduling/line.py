@@ -37,7 +37,7 @@ class Candidate:
     waiter: Waiter
     node: str
     cpus: int
-    gpus: int
+    chunk: int
 
 
 class Lane:
@@ -126,8 +126,8 @@ class Line:
                 if self._polite or len(self._lanes) > 1:
                     self._hold_back(waiter, lane, lacking, cause)
                 continue
-            draft.take(needs, waiter.cpus, node)
-            chosen.append(Candidate(waiter, node, waiter.cpus, needs.min_gpus))
+            chunk = draft.take(needs, waiter.cpus, node)
+            chosen.append(Candidate(waiter, node, waiter.cpus, chunk))
             if follower := next(rest, None):
                 heapq.heappush(heads, (follower.order, follower, rest, lane))
         return chosen

@@ -1,11 +1,13 @@
 """ARL-Tangram's elastic scheduler: greedy eviction over the allocation DP."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from itertools import islice
 
 from .allocation import AllocationTable, Options
 from .estimate import Completion, total_completion
-from .ledger import Draft
+from .gpus import ChunkTable
+from .ledger import Draft, Spare
 from .line import Candidate
 from .resources import CPU, GPU, Elastic, Needs, allowed_widths
 from .scheduler import Scheduler
@@ -24,14 +26,9 @@ class PaperScheduler(Scheduler):
                 partitions[resource, candidate.node].append(candidate)
         postponed: set[str] = set()
         for (resource, node), members in partitions.items():
-            spare = draft.spare[node].cpus if resource == CPU else draft.spare[node].gpus
-            widths = self._choose_widths(resource, members, candidates, spare, now)
-            for candidate, width in zip(members, widths, strict=False):
-                if resource == CPU:
-                    candidate.cpus = width
-                else:
-                    candidate.gpus = width
-            for candidate in members[len(widths) :]:
+            widen = self._widen_in_cores if resource == CPU else self._widen_in_chunks
+            starting = widen(members, candidates, draft.spare[node], now)
+            for candidate in members[starting:]:
                 candidate.waiter.waited_for = resource
                 postponed.add(candidate.waiter.request.id)
         return [each for each in candidates if each.waiter.request.id not in postponed]
@@ -41,22 +38,50 @@ class PaperScheduler(Scheduler):
             return None
         return CPU if isinstance(needs.cpu, Elastic) else GPU
 
-    def _choose_widths(
+    def _widen_in_cores(
+        self, members: list[Candidate], candidates: list[Candidate], spare: Spare, now: float
+    ) -> int:
+        """Set the widths of the members that start now, and return how many those are."""
+        needs = [member.waiter.request.needs for member in members]
+        units = spare.cpus + sum(each.min_cpus for each in needs)
+        table = AllocationTable([_options(each, CPU, units) for each in needs], units)
+        widths = self._drop_while_it_helps(CPU, table.widths, members, candidates, units, now)
+        for member, width in zip(members, widths, strict=False):
+            member.cpus = width
+        return len(widths)
+
+    def _widen_in_chunks(
+        self, members: list[Candidate], candidates: list[Candidate], spare: Spare, now: float
+    ) -> int:
+        book = self.ledger.nodes[members[0].node].gpus
+        needs = [member.waiter.request.needs for member in members]
+        free = spare.gpus | sum(member.chunk for member in members)
+
+        def seconds(index: int, chunk: int) -> float:
+            setup = book.setup_seconds(needs[index].service, chunk, now)
+            return setup + needs[index].duration(chunk.bit_count())
+
+        table = ChunkTable(book, free, needs, seconds)
+        placed, units = members[: len(table)], free.bit_count()
+        count = len(self._drop_while_it_helps(GPU, table.widths, placed, candidates, units, now))
+        for member, chunk in zip(members, table.chunks(count), strict=False):
+            member.chunk = chunk
+        return count
+
+    def _drop_while_it_helps(
         self,
         resource: str,
+        widths_of_first: Callable[[int], list[int]],
         members: list[Candidate],
         candidates: list[Candidate],
-        spare: int,
+        units: int,
         now: float,
     ) -> list[int]:
-        """Widths for the members that start now: drop the last for as long as that helps."""
-        needs = [member.waiter.request.needs for member in members]
-        units = spare + sum(_least(each, resource) for each in needs)
-        options = [_options(each, resource, units) for each in needs]
-        table = AllocationTable(options, units)
-        best = table.widths(len(members))
+        best = widths_of_first(len(members))
         if len(members) == 1:
             return best
+        needs = [member.waiter.request.needs for member in members]
+        options = [_options(each, resource, units) for each in needs]
         busy = self._completions(resource, members, candidates, now)
         queued = self._queued(resource, members[0].node, candidates)
 
@@ -68,7 +93,7 @@ class PaperScheduler(Scheduler):
 
         least = objective(best)
         while len(best) > 1:
-            widths = table.widths(len(best) - 1)
+            widths = widths_of_first(len(best) - 1)
             if (cost := objective(widths)) >= least:
                 break
             best, least = widths, cost

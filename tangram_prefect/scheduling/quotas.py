@@ -1,10 +1,26 @@
-"""API limits: calls in flight, and units in any sliding window."""
+"""An API's limits, all kept at once; and what to do when its server pushes back all the same."""
 
 from collections import deque
 from dataclasses import dataclass
+from math import inf
 
-# A server stamps a call a little after we do, and not always by the same amount.
-WINDOW_MARGIN = 1.01
+from .meters import Meter
+
+# A server stamps a call at some time between its start and its end. Counting from the end is
+# safe, and is done wherever that costs under this share of the rate...
+AFFORDABLE_DELAY = 0.04
+# ...but no call is taken to need more than this to arrive.
+LONGEST_DELAY_SECONDS = 1.0
+# Past this many calls at once, a window's allowance is spread over this part of a second, so that
+# a refusal comes back before many more have gone out.
+BURST_CALLS = 10
+SPREAD = 0.8
+FIRST_BACKOFF_SECONDS = 0.5
+LONGEST_BACKOFF_SECONDS = 60.0
+JITTER = 0.2
+# A limit that was less full than this is not what the server objects to.
+LEAST_SUSPECT_SHARE = 0.2
+BLIND_CUT = 0.9
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,45 +34,154 @@ class Rate:
 
 @dataclass(frozen=True, slots=True)
 class ApiLimit:
+    """`concurrency` and `requests` count calls. The others count the units that calls name."""
+
     concurrency: int | None = None
-    rate: Rate | None = None
+    rates: tuple[Rate, ...] = ()
+    requests: tuple[Rate, ...] = ()
+    concurrent_units: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Pushback:
+    """A 429 or a 503. `luck` is a random number below 1, as the scheduler can draw none."""
+
+    status: int
+    retry_after: float | None = None
+    luck: float = 0.0
 
 
 class Quota:
-    """One API's use. Units count against the rate from their grant until a window after use."""
+    """One API's use."""
 
     def __init__(self, limit: ApiLimit) -> None:
         self.limit = limit
-        self.in_flight = 0
-        self._unspent: dict[str, int] = {}
-        self._spent: deque[tuple[float, int]] = deque()
-        self._counted = 0
+        self.meters = [Meter(rate.units, False, rate.seconds) for rate in limit.rates]
+        self.meters += [Meter(rate.units, True, rate.seconds) for rate in limit.requests]
+        self._windows = list(self.meters)
+        at_once = (limit.concurrency, True), (limit.concurrent_units, False)
+        self.meters += [Meter(most, counts_calls) for most, counts_calls in at_once if most]
+        self.paused_until = -inf
+        # When each call under way was granted or began.
+        self._calls: dict[str, float] = {}
+        self._usual_seconds = 0.0
+        # When each of the latest calls would have been over, had they all been spread evenly.
+        self._slots = deque([-inf] * BURST_CALLS, BURST_CALLS)
+        self._refused_at = -inf
+        self._refusals_in_a_row = 0
+        # Of the latest refusal: the limit to blame, and how much the server took under it.
+        self._suspect: Meter | None = None
+        self._taken = 0
+        self._is_explained = False
+
+    def why_never(self, units: int) -> str | None:
+        for rate in self.limit.rates:
+            if units > rate.units:
+                return f"whose rate is {rate}"
+        if units > (self.limit.concurrent_units or inf):
+            return f"which takes {self.limit.concurrent_units} at once"
+        return None
 
     def admits(self, calls: int, units: int, now: float) -> bool:
-        concurrency, rate = self.limit.concurrency, self.limit.rate
-        if concurrency is not None and self.in_flight + calls > concurrency:
+        if now < self.paused_until:
             return False
-        if rate is None:
-            return True
-        while self._spent and self._spent[0][0] <= now:
-            self._counted -= self._spent.popleft()[1]
-        return self._counted + units <= rate.units
+        if self._windows and (calls > BURST_CALLS or self._slots[calls - 1] > now):
+            return False
+        return all(meter.admits(calls, units, now) for meter in self.meters)
 
-    def next_relief(self, now: float) -> float | None:
-        """When the window next moves past a call."""
-        return next((expiry for expiry, _ in self._spent if expiry > now), None)
+    def next_relief(self, now: float) -> float:
+        """When time alone may let another call through."""
+        if now < self.paused_until:
+            return self.paused_until
+        expiry = min((meter.next_expiry(now) for meter in self._windows), default=inf)
+        return min(expiry, self._slots[0] if self._slots[0] > now else inf)
 
-    def take(self, action_id: str, units: int) -> None:
-        self.in_flight += 1
-        if self.limit.rate:
-            self._unspent[action_id] = units
-            self._counted += units
+    def take(self, call: str, units: int, now: float) -> None:
+        self._calls[call] = now
+        self._slots.append(max(self._slots[-1], now) + self._spacing(units))
+        for meter in self.meters:
+            meter.take(call, units)
 
-    def spend(self, action_id: str, now: float) -> None:
-        if self.limit.rate and (units := self._unspent.pop(action_id, 0)):
-            self._spent.append((now + self.limit.rate.seconds * WINDOW_MARGIN, units))
+    def begin(self, call: str, now: float) -> None:
+        self._calls[call] = now
+        usual = self._usual_seconds or now - next(iter(self._calls.values()))
+        for meter in self._windows:
+            affordable = AFFORDABLE_DELAY * (meter.window or 0.0)
+            delay = inf if usual <= affordable else affordable / 2
+            meter.stamp(call, now + min(delay, LONGEST_DELAY_SECONDS))
 
-    def release(self, action_id: str, now: float) -> None:
-        self.in_flight -= 1
-        # An action that never reported its start may still have made its call.
-        self.spend(action_id, now)
+    def release(
+        self, call: str, now: float, units: int | None = None, pushback: Pushback | None = None
+    ) -> None:
+        began = self._calls.pop(call)
+        if pushback:
+            self._give_way(call, began, pushback, now)
+        else:
+            self._note_acceptance(call, began, now)
+        for meter in self.meters:
+            meter.release(call, units, now)
+
+    def note_earlier_use(self, units: int, moment: float) -> None:
+        """A call that another process made."""
+        for meter in self._windows:
+            meter.take("", units)
+            meter.release("", None, moment)
+
+    def _spacing(self, units: int) -> float:
+        shares = (
+            min(1.0, meter.window or 0.0) * (1 if meter.counts_calls else units) / meter.allowed
+            for meter in self._windows
+        )
+        return SPREAD * max(shares, default=0.0)
+
+    def _note_acceptance(self, call: str, began: float, now: float) -> None:
+        # A running median: it moves by a fixed ratio towards each new call's time.
+        usual = self._usual_seconds or now - began
+        self._usual_seconds = usual * (1.1 if now - began > usual else 1 / 1.1)
+        if began > self._refused_at:
+            self._refusals_in_a_row = 0
+        for meter in self.meters:
+            meter.note_acceptance(meter.use_of(call), now)
+
+    def _give_way(self, call: str, began: float, pushback: Pushback, now: float) -> None:
+        # Calls that were already on their way at the last refusal are part of that one.
+        if is_new := began > self._refused_at:
+            self._refused_at, self._suspect = now, None
+            self._refusals_in_a_row = min(self._refusals_in_a_row + 1, 16)
+        backoff = FIRST_BACKOFF_SECONDS * 2 ** max(0, self._refusals_in_a_row - 1)
+        backoff = min(backoff, LONGEST_BACKOFF_SECONDS)
+        pause = max(pushback.retry_after or 0.0, backoff) + JITTER * pushback.luck * backoff
+        self.paused_until = max(self.paused_until, now + pause)
+        if pushback.status == 429:
+            self._learn(call, now, is_new)
+
+    def _learn(self, call: str, now: float, is_new: bool) -> None:
+        """Lower the limit that best explains a refusal to what the server did take."""
+        if is_new:
+            self._suspect = self._most_suspect(call)
+        if (meter := self._suspect) is None:
+            return
+        if is_new:
+            self._taken = _level(meter, call)
+            self._is_explained = self._taken > meter.proven
+        self._taken -= meter.use_of(call).amount
+        if self._is_explained:
+            meter.lower_to(self._taken, now, is_new)
+        elif is_new:
+            meter.lower_to(meter.allowed * BLIND_CUT, now, is_new)
+
+    def _most_suspect(self, call: str) -> Meter | None:
+        """One that has not yet been seen to hold at this level, and of those the fullest."""
+
+        def suspicion(meter: Meter) -> tuple[bool, float]:
+            return _level(meter, call) > meter.proven, _level(meter, call) / meter.allowed
+
+        # A call that was refused with no other beside it says nothing about a limit.
+        shared = (each for each in self.meters if _level(each, call) > each.use_of(call).amount)
+        likely = [meter for meter in shared if suspicion(meter)[1] >= LEAST_SUSPECT_SHARE]
+        return max(likely, key=suspicion, default=None)
+
+
+def _level(meter: Meter, call: str) -> int:
+    """Calls overtake each other, so those sent after it may have been ahead of it."""
+    return max(meter.use_of(call).level, meter.counted)

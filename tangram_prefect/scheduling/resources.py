@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from math import isfinite
 
+from .quotas import Pushback
+from .settlement import Settlement, add_cost
+
 CPU = "cpu"
 GPU = "gpu"
 MEMORY = "memory"
@@ -109,6 +112,8 @@ class Needs:
     apis: tuple[tuple[str, int], ...] = ()
     # The usual duration of an action that is not elastic.
     seconds: float = ASSUMED_SECONDS
+    # What must be on its GPUs.
+    service: str | None = None
 
     # Derived once, because the scheduler reads them on every event.
     min_cpus: int = field(init=False, compare=False)
@@ -141,13 +146,28 @@ def _minimum(name: str, amount: int | Elastic) -> int:
 
 
 @dataclass(frozen=True, slots=True)
+class ServiceSpec:
+    """A model's bytes on each device. One with `devices` runs on exactly those."""
+
+    size: int
+    restore_seconds: float
+    max_batch: int = 1
+    devices: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class NodeSpec:
-    """One machine's share of a pool. `numa` lists its cores, one tuple per NUMA node."""
+    """One machine's share of a pool. `numa` lists its cores, one tuple per NUMA node.
+
+    `devices` are in the order of their chunks, and `device_memory` is each one's budget.
+    """
 
     name: str
     numa: tuple[tuple[int, ...], ...]
     memory: int
     devices: tuple[int, ...] = ()
+    device_memory: tuple[int, ...] = ()
+    services: Mapping[str, ServiceSpec] = field(default_factory=dict, hash=False)
 
     @property
     def cores(self) -> tuple[int, ...]:
@@ -168,10 +188,34 @@ class Grant:
     cores: tuple[int, ...] = ()
     devices: tuple[int, ...] = ()
     memory_bytes: int = 0
+    apis: tuple[tuple[str, int], ...] = ()
+    service: str | None = None
+    # What its body has to report.
+    settled: Settlement | None = None
+    pushback: Pushback | None = None
 
     @property
     def gpus(self) -> int:
         return len(self.devices)
+
+    def settle(
+        self,
+        *,
+        model: str | None = None,
+        input_tokens: int = 0,
+        cached_tokens: int = 0,
+        output_tokens: int = 0,
+        units: int | None = None,
+        api: str | None = None,
+    ) -> None:
+        """Record what a call really cost. Several calls in one action add up.
+
+        `cached_tokens` are part of `input_tokens`. If the action named an amount above 1 for an
+        API, input plus output tokens replace it in the limits; `units` does so for any API.
+        `api` says which, if that is not plain.
+        """
+        tokens = input_tokens, cached_tokens, output_tokens
+        self.settled = add_cost(self.settled, dict(self.apis), model, tokens, units, api)
 
 
 def format_bytes(count: int) -> str:

@@ -8,10 +8,12 @@ from .events import (
     ApiDeclared,
     Began,
     Decision,
+    DeviceSettled,
     Ended,
     Event,
     Refuse,
     Request,
+    Restored,
     Start,
     Submitted,
     TrajectoryEnded,
@@ -51,10 +53,14 @@ class Scheduler:
                     decisions.append(Refuse(request.id, f"{_describe(request)} {reason}"))
                 else:
                     self._accept(request)
-            case Ended(request_id):
-                self._end(request_id, now)
+            case Ended():
+                self._end(event, now)
             case Began(request_id):
-                self.ledger.spend(request_id, now)
+                self.ledger.begin(request_id, now)
+            case Restored(node, service, seconds):
+                self.ledger.nodes[node].gpus.note_restore(service, seconds)
+            case DeviceSettled(node, device, resident):
+                self.ledger.nodes[node].gpus.correct(device, resident)
             case TrajectoryEnded(trajectory):
                 self._end_trajectory(trajectory)
             case ApiDeclared(name, limit):
@@ -70,7 +76,7 @@ class Scheduler:
                 break
             child, reason = stuck
             decisions.append(Refuse(child.id, f"{_describe(child)} {reason}"))
-            self._end(child.id, now)
+            self._end(Ended(child.id), now)
         self._conclude(decisions, now)
         if (moment := self._next_wake(now)) < inf and not now < self._wake_at <= moment:
             self._wake_at = moment
@@ -99,7 +105,7 @@ class Scheduler:
 
     def _grant(self, candidate: Candidate, now: float) -> Grant:
         request = candidate.waiter.request
-        return self.ledger.take(request, candidate.node, candidate.cpus, candidate.gpus, now)
+        return self.ledger.take(request, candidate.node, candidate.cpus, candidate.chunk, now)
 
     def _start(self, candidate: Candidate, now: float) -> Start:
         waiter = candidate.waiter
@@ -129,7 +135,7 @@ class Scheduler:
     def _next_wake(self, now: float) -> float:
         if not (self.ledger.quotas and self._line):
             return inf
-        return min(quota.next_relief(now) or inf for quota in self.ledger.quotas.values())
+        return min(quota.next_relief(now) for quota in self.ledger.quotas.values())
 
     def _end_trajectory(self, trajectory: str) -> None:
         """Drop whatever is kept for a trajectory."""
@@ -148,13 +154,13 @@ class Scheduler:
         for passed in self._gate.add(waiter) if gated else (waiter,):
             self._enqueue(passed)
 
-    def _end(self, request_id: str, now: float) -> None:
-        if request_id in self.ledger.held:
-            self.ledger.release(request_id, now)
+    def _end(self, ended: Ended, now: float) -> None:
+        if ended.id in self.ledger.held:
+            self.ledger.release(ended, now)
         else:
-            self._dequeue(request_id)
-        self._gate.forget(request_id)
-        self._nesting.forget(request_id)
+            self._dequeue(ended.id)
+        self._gate.forget(ended.id)
+        self._nesting.forget(ended.id)
 
     def _open_gate(self, arrival: str | None, now: float) -> list[Decision]:
         refusals: list[Decision] = []
@@ -165,7 +171,7 @@ class Scheduler:
                 self._join_line([waiter], arrival)
             else:
                 refusals.append(_refuse_deadlocked(waiter.request))
-                self._end(waiter.request.id, now)
+                self._end(Ended(waiter.request.id), now)
             self._join_line(self._gate.admit(), arrival)
         return refusals
 

@@ -65,7 +65,9 @@ async def test_a_verifiers_clock_slows_while_it_shares_its_core(rows):
             await tests.write("go", "")
             await verifier
     (row,) = rows("verifier")
-    held = [each["cpus_held"] for each in rows(f"action_id = '{row['action_id']}'", "grant_changes")]
+    held = [
+        each["cpus_held"] for each in rows(f"action_id = '{row['action_id']}'", "grant_changes")
+    ]
     assert held == [0.5, 1] and row["suspended_s"] == 0
 
 

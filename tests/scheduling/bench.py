@@ -9,6 +9,7 @@ from tangram_prefect.scheduling.events import (
     Change,
     Ended,
     Origin,
+    Prefetch,
     Refuse,
     Request,
     Resume,
@@ -35,12 +36,12 @@ class Bench:
         self.now = 0.0
         self.requests, self.running, self.refused, self.waited_for = {}, {}, {}, {}
         self.waiting, self.wakes, self.calls = [], [], []
-        self.shared, self.reasons = {}, {}
+        self.shared, self.reasons, self.prefetches = {}, {}, []
         self._ids = count()
 
     def submit(self, cpu=0, gpus=0, memory=0, apis=(), name="work", **fields):
         whose = {key: fields.pop(key, None) for key in ("trajectory", "group", "task")}
-        needs = Needs(cpu, gpus, memory, apis)
+        needs = Needs(cpu, gpus, memory, apis, service=fields.pop("service", None))
         request = Request(f"r{next(self._ids)}", name, needs, Origin(**whose), **fields)
         self.requests[request.id] = request
         self.waiting.append(request.id)
@@ -80,6 +81,9 @@ class Bench:
                 assert decision.time > self.now
                 self.wakes.append(decision.time)
                 continue
+            if isinstance(decision, Prefetch):
+                self.prefetches.append(decision)
+                continue
             self.reasons[decision.id] = decision.reason
             if isinstance(decision, Change):
                 self._change(decision)
@@ -118,13 +122,12 @@ class Bench:
         for name, spec in self.nodes.items():
             grants = [grant for grant in self.running.values() if grant.node == name]
             assert sum(grant.memory_bytes for grant in grants) <= spec.memory
-            devices = [device for grant in grants for device in grant.devices]
-            assert len(devices) == len(set(devices)) and set(devices) <= set(spec.devices)
+            self._check_devices(spec, [grant for grant in grants if grant.devices])
             self._check_cores(spec, grants)
         in_flight = Counter(api for r in self.running for api, _ in self.requests[r].needs.apis)
         for name, limit in self.apis.items():
             assert limit.concurrency is None or in_flight[name] <= limit.concurrency
-            if rate := limit.rate:
+            for rate in limit.rates:
                 recent = (
                     n for at, api, n in self.calls if api == name and at >= self.now - rate.seconds
                 )
@@ -132,12 +135,28 @@ class Bench:
 
     def _check_whole(self, request, grant):
         needs = request.needs
-        for asked, given in ((needs.cpu, grant.cpus), (needs.gpus, grant.gpus)):
+        for asked, given in [(needs.cpu, grant.cpus), (needs.gpus, grant.gpus)][
+            : 1 + (needs.service != "fixed")
+        ]:
             assert given in (
                 allowed_widths(asked, given) if isinstance(asked, Elastic) else [asked]
             )
         assert grant.memory_bytes == needs.memory
         assert request.node in (None, grant.node)
+
+    def _check_devices(self, spec, grants):
+        holders = {}
+        for grant in grants:
+            service = spec.services.get(grant.service)
+            if service and service.devices:
+                assert grant.devices == service.devices
+            else:
+                first, size = grant.devices[0], 1 << (grant.gpus - 1).bit_length()
+                assert first % size == 0 and grant.devices == spec.devices[first:][: grant.gpus]
+            # Only direct calls on one service may hold a chunk together.
+            in_batch = self.requests[grant.action_id].items
+            holder = (grant.service, grant.devices) if in_batch else grant.action_id
+            assert all(holders.setdefault(device, holder) == holder for device in grant.devices)
 
     def _check_cores(self, spec, grants):
         holders = defaultdict(set)

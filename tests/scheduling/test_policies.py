@@ -90,7 +90,7 @@ def test_senseless_vectors_are_rejected(make):
     ],
 )
 def test_what_can_never_fit_is_refused_with_the_request_and_the_capacity(vector, words):
-    bench = Bench(apis={"search": ApiLimit(rate=Rate(10, 1))})
+    bench = Bench(apis={"search": ApiLimit(rates=(Rate(10, 1),))})
     assert words in bench.refused[bench.submit(**vector)].reason
 
 
@@ -103,10 +103,11 @@ def test_a_wait_for_an_api_does_not_hold_up_cores():
 
 
 def test_a_rate_is_used_in_full_with_no_event_but_the_clock():
-    bench = Bench(apis={"x": ApiLimit(rate=Rate(10, 1))})
+    bench = Bench(apis={"x": ApiLimit(rates=(Rate(10, 1),))})
     for _ in range(50):
         bench.submit(apis=(("x", 1),))
-    bench.advance(4.1)
+    # With no call ended yet, the first are allowed a second to reach the server.
+    bench.advance(5.1)
     assert len(bench.running) == 50
 
 

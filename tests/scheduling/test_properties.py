@@ -13,7 +13,7 @@ from tangram_prefect.scheduling.resources import Elastic
 from .bench import Bench, node
 
 SCHEDULERS = ["adaptive", "paper", "fixed-1", "fixed-3", "share-2", "reserve-2"]
-APIS = {"x": ApiLimit(concurrency=2), "y": ApiLimit(concurrency=3, rate=Rate(4, 1.0))}
+APIS = {"x": ApiLimit(concurrency=2), "y": ApiLimit(concurrency=3, rates=(Rate(4, 1.0),))}
 
 options = st.dictionaries(st.integers(1, 6), st.integers(1, 99), min_size=1, max_size=4).map(
     lambda durations: sorted(durations.items())

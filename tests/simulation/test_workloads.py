@@ -29,7 +29,11 @@ def test_a_generated_workload_depends_only_on_its_seed_and_survives_saving(capfd
 
 def test_a_target_gives_the_cores(capfd):
     _, sized = run(capfd, "generate:8", "--target-act", 8)
-    assert sized["mean_act"] <= 8 < run(capfd, "generate:8", "--cpus", sized["cpus"] - 1)[1]["mean_act"]
+    assert (
+        sized["mean_act"]
+        <= 8
+        < run(capfd, "generate:8", "--cpus", sized["cpus"] - 1)[1]["mean_act"]
+    )
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from ..cores import CoreMap
 from .job import Job
 
 # A core moves between borrowers only for this much more gain, which keeps near ties still.
-WORTH_MOVING = 1.25
+WORTH_MOVING = 1.1
 
 
 class Lender:

@@ -1,4 +1,4 @@
-"""`adaptive`: a board ranks and seats the jobs of each node; all else waits in the line.
+"""`adaptive`: a board for each node's cores, a desk for services, and the line for all else.
 
 A job that needs more than cores first earns its turn on a board, and then joins the line for the
 rest, with the right to displace commands once it has that.
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from math import inf
 
-from ..events import Decision, Ended, Event, Start
+from ..events import Began, Decision, Ended, Event, Start
 from ..ledger import Draft
 from ..line import Candidate, Waiter
 from ..paper import PaperScheduler
@@ -16,6 +16,7 @@ from ..profiles import Profiles
 from ..quotas import ApiLimit
 from ..resources import CPU, GPU, Elastic, Needs, NodeSpec
 from .board import Board
+from .desk import Desk
 from .job import Account, Job
 from .ranking import OBJECTIVES
 
@@ -40,6 +41,7 @@ class AdaptiveScheduler(PaperScheduler):
             name: Board(book.cores, self._ranking, max_wait)
             for name, book in self.ledger.nodes.items()
         }
+        self._desk = Desk({name: book.gpus for name, book in self.ledger.nodes.items()}, max_wait)
         self._jobs: dict[str, Job] = {}
         self._accounts: dict[str, Account] = {}
         self._endings = 0
@@ -53,15 +55,19 @@ class AdaptiveScheduler(PaperScheduler):
         for node, due in self._due.items():
             if due <= now or self._line:
                 self._stir(node)
-        if isinstance(event, Ended) and (job := self._jobs.get(event.id)) and job.workers:
-            self._retire(job, event, now)
+        if isinstance(event, Ended):
+            self._desk.note_ending(event.id, event.finished, now)
+            if (job := self._jobs.get(event.id)) and job.workers:
+                self._retire(job, event, now)
+        elif isinstance(event, Began):
+            self._desk.note_beginning(event.id, now)
         return super().handle(event, now)
 
     def waits_for(self, request_id: str) -> str | None:
         job = self._jobs.get(request_id)
         if job and job in self._boards[job.node].waiting:
             return CPU
-        return super().waits_for(request_id)
+        return GPU if request_id in self._desk else super().waits_for(request_id)
 
     def _widened_in(self, needs: Needs) -> str | None:
         return GPU if isinstance(needs.gpus, Elastic) else None
@@ -73,10 +79,16 @@ class AdaptiveScheduler(PaperScheduler):
         return self._boards[node]
 
     def _enqueue(self, waiter: Waiter) -> None:
-        request = waiter.request
-        if not request.needs.cpu:
+        needs = waiter.request.needs
+        if needs.cpu:
+            self._add_job(waiter)
+        elif needs.service and len(needs.resources) == 1:
+            self._desk.add(waiter, self._now)
+        else:
             super()._enqueue(waiter)
-            return
+
+    def _add_job(self, waiter: Waiter) -> None:
+        request = waiter.request
         trajectory, account = request.origin.trajectory, Account()
         if trajectory:
             account = self._accounts.setdefault(trajectory, account)
@@ -105,6 +117,7 @@ class AdaptiveScheduler(PaperScheduler):
 
     def _dequeue(self, request_id: str) -> None:
         super()._dequeue(request_id)
+        self._desk.remove(request_id)
         if job := self._jobs.pop(request_id, None):
             self._stir(job.node).remove(job, self._now)
 
@@ -138,7 +151,28 @@ class AdaptiveScheduler(PaperScheduler):
         draft = super()._draft(now)
         for node, board in self._boards.items():
             draft.spare[node].cpus = board.obtainable()
+            if self._desk and self._desk_came_first(node):
+                draft.spare[node].gpus = 0
         return draft
+
+    def _desk_came_first(self, node: str) -> bool:
+        """Free GPUs go to the desk or to the line, whichever has the oldest request for them."""
+        rival = next(self._line.wanting(GPU, node), None)
+        return rival is None or self._desk.first_order < rival.order
+
+    def _serve_desk(self, arrival: str | None, now: float, out: list[Decision]) -> bool:
+        before = len(out)
+        for node in self._boards:
+            kept = self._line.keeps(GPU, node, self._nesting.parents_wait)
+            for batch in (
+                self._desk.plan(node, now) if not kept or self._desk_came_first(node) else ()
+            ):
+                for waiter in batch.waiters:
+                    waiter.waited_for = None if waiter.request.id == arrival else GPU
+                    start = super()._start(Candidate(waiter, node, 0, batch.chunk), now)
+                    start.batch_size = len(batch.waiters)
+                    out.append(start)
+        return len(out) > before
 
     def _arrange(self, candidates: list[Candidate], draft: Draft, now: float) -> list[Candidate]:
         starting = super()._arrange(candidates, draft, now)
@@ -172,7 +206,7 @@ class AdaptiveScheduler(PaperScheduler):
                 job.waiter.order = next(self._arrivals)
                 self._line.add(job.waiter)
                 return True
-        return False
+        return bool(self._desk) and self._serve_desk(arrival, now, out) and bool(self._line)
 
     def _conclude(self, decisions: list[Decision], now: float) -> None:
         for node, board in self._stirred.items():
@@ -180,10 +214,13 @@ class AdaptiveScheduler(PaperScheduler):
             decisions[:0] = board.conclude(now)
             self._due[node] = board.next_due(others_wait=self._line.is_short_of(CPU))
         self._stirred.clear()
+        if self._desk:
+            decisions += self._desk.prefetches(now)
 
     def _next_wake(self, now: float) -> float:
-        return min(super()._next_wake(now), min(self._due.values(), default=inf))
+        desk = self._desk.next_due(now) if self._desk else inf
+        return min(super()._next_wake(now), desk, *self._due.values())
 
 
 def _on_its_node(job: Job) -> Candidate:
-    return Candidate(job.waiter, job.node, cpus=0, gpus=0)
+    return Candidate(job.waiter, job.node, cpus=0, chunk=0)

@@ -1,0 +1,209 @@
+"""One device: what is on it, and making room. It lives on the pool's loop."""
+
+import asyncio
+import pickle
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...errors import InfrastructureError
+from ...scheduling.residency import Residency
+from ...scheduling.resources import format_bytes
+from .helper import CrashError, Helper, OutOfMemoryError
+from .services import TorchService
+from .vllm import VllmService
+
+Service = TorchService | VllmService
+
+
+@dataclass
+class Restore:
+    """One attempt to put a service on a device."""
+
+    service: str
+    device: int
+    is_prefetch: bool
+    started_at: float
+    size: int
+    evicted: list[str] = field(default_factory=list)
+    residue: int = 0
+    copy_seconds: float | None = None
+    error: str | None = None
+
+
+class Device:
+    def __init__(
+        self,
+        number: int,
+        budget: int,
+        services: Mapping[str, Service],
+        start_helper: Callable[[], Helper],
+        on_restore: Callable[[Restore], None],
+    ) -> None:
+        self.number, self.budget = number, budget
+        # The services that have a request in flight here, or are about to.
+        self.in_use: Counter[str] = Counter()
+        self._residency = Residency(budget)
+        self._services, self._start_helper, self._on_restore = services, start_helper, on_restore
+        self._helper: Helper | None = None
+        self._adopted: set[str] = set()
+        # Bytes that evictions from our helper failed to free.
+        self._leaked = 0
+        self._moving = asyncio.Lock()
+
+    @property
+    def resident(self) -> tuple[str, ...]:
+        self._forget_the_gone()
+        return tuple(self._residency.sizes)
+
+    def warm_up(self) -> Helper:
+        if self._helper is None or not self._helper.alive:
+            self._forget_the_gone()
+            self._helper, self._adopted, self._leaked = self._start_helper(), set(), 0
+        return self._helper
+
+    async def adopt(self, service: TorchService) -> None:
+        helper = self.warm_up()
+        if service.name not in self._adopted:
+            await helper.ask("adopt", service.name, service.path, service.skeleton)
+            self._adopted.add(service.name)
+
+    async def restore(self, service: Service, is_prefetch: bool = False) -> None:
+        """Leaves it wholly resident or not at all. For vLLM, this only makes and books its room."""
+        if service.name in self.resident:
+            self._residency.use(service.name, service.size)
+            return
+        async with self._moving:
+            if service.name in self.resident:
+                self._residency.use(service.name, service.size)
+            elif not is_prefetch or self._victims(service) is not None:
+                await self._restore(service, is_prefetch)
+
+    async def run(self, service: TorchService, items: Sequence[Any]) -> list[Any]:
+        """Out of memory, it evicts the idle and then halves the batch before it gives up."""
+        await self.restore(service)
+        assert self._helper is not None
+        try:
+            packed, timeout = pickle.dumps(items), service.config.timeout
+            outputs: list[Any] = await self._helper.ask(
+                "run", service.name, packed, timeout=timeout
+            )
+            return outputs
+        except OutOfMemoryError:
+            if await self.evict_idle():
+                return await self.run(service, items)
+            if (half := len(items) // 2) == 0:
+                raise
+        return await self.run(service, items[:half]) + await self.run(service, items[half:])
+
+    async def evict_idle(self) -> bool:
+        async with self._moving:
+            had_any = bool(self._idle())
+            while idle := self._idle():
+                await self._evict(self._services[idle[0]])
+        return had_any
+
+    async def measure(self) -> int:
+        return int(await self.warm_up().ask("measure"))
+
+    def kill(self) -> None:
+        if self._helper:
+            self._helper.kill()
+
+    async def close(self) -> None:
+        if self._helper:
+            await self._helper.close()
+
+    async def _restore(self, service: Service, is_prefetch: bool) -> None:
+        record = Restore(service.name, self.number, is_prefetch, time.monotonic(), service.size)
+        try:
+            await self._make_room(service, record)
+            if isinstance(service, TorchService):
+                await self._copy_in(service, record)
+            self._residency.sizes[service.name] = service.size
+        except Exception as error:
+            record.error = str(error)
+            if isinstance(error, InfrastructureError):
+                raise
+            raise InfrastructureError(
+                f"service {service.name!r} was not restored: {error}"
+            ) from error
+        finally:
+            self._on_restore(record)
+
+    async def _copy_in(self, service: TorchService, record: Restore) -> None:
+        while True:
+            try:
+                await self.adopt(service)
+                began = time.monotonic()
+                await self.warm_up().ask("restore", service.name, timeout=service.config.timeout)
+                record.copy_seconds = time.monotonic() - began
+                return
+            except OutOfMemoryError:
+                # Someone else has taken memory that our books call free.
+                if record.is_prefetch or not (idle := self._idle()):
+                    raise
+                await self._evict(self._services[idle[0]])
+                record.evicted.append(idle[0])
+
+    async def _make_room(self, service: Service, record: Restore) -> None:
+        """One at a time, since each eviction may free less than it should."""
+        while victims := self._victims(service):
+            await self._evict(self._services[victims[0]])
+            record.evicted.append(victims[0])
+        record.residue = max(record.residue, self.budget - self._residency.budget)
+        if victims is None and self._leaked and not record.is_prefetch and self._helper:
+            await self._helper.close()  # Only the end of its process frees a leak.
+            await self._make_room(service, record)
+        elif victims is None:
+            raise InfrastructureError(
+                f"device {self.number} has no room for the {format_bytes(service.size)} of service "
+                f"{service.name!r}: evictions left {format_bytes(record.residue)} in use"
+            )
+
+    def _idle(self) -> list[str]:
+        return [name for name in self.resident if not self.in_use[name]]
+
+    def _victims(self, service: Service) -> list[str] | None:
+        self._forget_the_gone()
+        asleep = (
+            each.residue.get(self.number, 0)
+            for each in self._services.values()
+            if isinstance(each, VllmService)
+            and each is not service
+            and each.name not in self._residency
+        )
+        self._residency.budget = self.budget - self._leaked - sum(asleep)
+        return self._residency.victims(service.size, spared=+self.in_use)
+
+    async def _evict(self, service: Service) -> None:
+        # Off the books first, so that nothing starts on it while it goes.
+        del self._residency.sizes[service.name]
+        if isinstance(service, VllmService):
+            try:
+                await service.sleep()
+            except InfrastructureError:
+                self._residency.sizes[service.name] = service.size
+                raise
+            return
+        # A running batch allocates too, which would spoil the reading.
+        is_quiet = not any(self.in_use[name] for name in self.resident)
+        with suppress(CrashError):
+            freed = await self.warm_up().ask("evict", service.name, timeout=service.config.timeout)
+            self._leaked += max(0, service.weight_bytes - freed) if is_quiet else 0
+
+    def _forget_the_gone(self) -> None:
+        """A dead helper took its services with it, and vLLM sleeps on all its devices at once."""
+        has_helper = self._helper is not None and self._helper.alive
+        self._leaked = self._leaked if has_helper else 0
+        for name in list(self._residency.sizes):
+            service = self._services[name]
+            if isinstance(service, TorchService):
+                is_there = has_helper
+            else:
+                is_there = service.may_be_awake or self.in_use[name] > 0
+            if not is_there:
+                del self._residency.sizes[name]

@@ -1,0 +1,248 @@
+"""A node's devices and services. It lives on the pool's loop."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from importlib.util import find_spec
+from itertools import chain
+from typing import Any, TypeVar
+
+from ...errors import ConfigError, InfrastructureError
+from ...loops import to_the_end
+from ...scheduling.resources import ServiceSpec, format_bytes
+from ..cpu import thread_counts
+from .batching import Batcher
+from .config import ServiceConfig
+from .device import Device, Restore, Service
+from .discovery import Gpu, find_gpus, memory_of
+from .helper import Helper
+from .services import TorchService, load_service
+from .vllm import VllmService
+
+T = TypeVar("T")
+
+# The rest of what is free is for CUDA's context and for activations.
+SHARE_OF_FREE_MEMORY = 0.85
+# Until a restore has been timed.
+ASSUMED_BYTES_PER_SECOND = 10e9
+
+
+class GpuManager:
+    """`on_settled` is told what a device holds whenever it has nothing left to restore."""
+
+    def __init__(
+        self,
+        on_restore: Callable[[Restore], None] = lambda _: None,
+        on_settled: Callable[[int, tuple[str, ...]], None] = lambda *_: None,
+    ) -> None:
+        self.devices: dict[int, Device] = {}
+        self.services: dict[str, Service] = {}
+        self._on_restore, self._on_settled = on_restore, on_settled
+        self._gpus: dict[int, Gpu] = {}
+        self._batcher = Batcher()
+        self._loader: Helper | None = None
+        self._pending: dict[int, int] = {}
+        self._stopping = False
+
+    async def open(
+        self,
+        numbers: Sequence[int],
+        device_type: str,
+        budget: int | None,
+        services: Mapping[str, ServiceConfig],
+    ) -> None:
+        """Load every service, once. `close` must follow, even if this fails."""
+        opening = asyncio.ensure_future(self._open(numbers, device_type, budget, services))
+        try:
+            await asyncio.shield(opening)
+        except asyncio.CancelledError:
+            self.stop()  # A download can take hours.
+            await asyncio.gather(opening, return_exceptions=True)
+            raise
+
+    async def _open(
+        self,
+        numbers: Sequence[int],
+        device_type: str,
+        budget: int | None,
+        services: Mapping[str, ServiceConfig],
+    ) -> None:
+        if device_type == "cuda":
+            self._gpus = {gpu.number: gpu for gpu in find_gpus(numbers)}
+        for name, config in services.items():
+            if config.vllm:
+                self.services[name] = server = VllmService(name, config, self._bytes_in_use)
+                await server.take_over()
+        for number in self._gpus or numbers:
+            room = budget or int(SHARE_OF_FREE_MEMORY * memory_of(self._gpus[number])[1])
+            start = partial(self._start_helper, f"device {number}", number)
+            self.devices[number] = Device(number, room, self.services, start, self._note_restore)
+        for service in self.services.values():
+            self._check_fits(service)
+        await self._load({name: each for name, each in services.items() if not each.vllm})
+
+    def specs(self) -> dict[str, ServiceSpec]:
+        return {
+            name: ServiceSpec(
+                each.size,
+                each.size / ASSUMED_BYTES_PER_SECOND,
+                each.config.max_batch,
+                each.config.gpus,
+            )
+            for name, each in self.services.items()
+        }
+
+    async def prepare(self, name: str | None, numbers: Sequence[int]) -> None:
+        """Restore a service to these devices; or with None, clear them for other work."""
+        with self._using(name, numbers):
+            await to_the_end(self._prepare(name, [self.devices[number] for number in numbers]))
+
+    async def prefetch(self, name: str, number: int) -> None:
+        # If it fails, the restore on demand will say why.
+        with self._using(None, [number]), suppress(InfrastructureError):
+            await to_the_end(self.devices[number].restore(self.services[name], is_prefetch=True))
+
+    async def run(
+        self, name: str, numbers: Sequence[int], items: Sequence[Any], batch_size: int = 1
+    ) -> list[Any]:
+        """One output an item. It returns, even if cancelled, only once the devices are done."""
+        service, devices = self.services[name], [self.devices[number] for number in numbers]
+        with self._using(name, numbers):
+            if isinstance(service, VllmService):
+                await to_the_end(self._prepare(name, devices))
+                return await to_the_end(service.run(items))
+            run = partial(_run_on_replicas, service, devices)
+            return await to_the_end(self._batcher.run((name, *numbers), batch_size, items, run))
+
+    def stop(self) -> None:
+        """Make whatever is under way fail at once."""
+        self._stopping = True
+        for helper in (self._loader, *self.devices.values()):
+            if helper:
+                helper.kill()
+
+    async def close(self) -> None:
+        self.stop()
+        await asyncio.gather(
+            *(each.close() for each in (self._loader, *self.devices.values()) if each)
+        )
+        for service in self.services.values():
+            if isinstance(service, VllmService):
+                await service.close()
+            else:
+                service.close()
+        self.services.clear()
+
+    async def _load(self, configs: Mapping[str, ServiceConfig]) -> None:
+        if not configs:
+            return
+        if find_spec("torch") is None:
+            raise ConfigError("services need torch and transformers: install the gpu extra")
+        self._loader = self._start_helper("the process that loads services", None)
+        for device in self.devices.values():
+            device.warm_up()
+        loaded = []
+        for name, config in configs.items():
+            self.services[name] = service = await load_service(name, config, self._loader)
+            self._check_fits(service)
+            loaded.append(service)
+        await self._loader.close()
+        for service in loaded:
+            roomy = (each for each in self.devices.values() if each.budget >= service.size)
+            await _all(device.adopt(service) for device in roomy)
+
+    def _check_fits(self, service: Service) -> None:
+        budgets = [self.devices[number].budget for number in service.config.gpus]
+        room = min(budgets) if budgets else max(each.budget for each in self.devices.values())
+        if service.size > room:
+            raise ConfigError(
+                f"service {service.name!r} needs {format_bytes(service.size)} on a device, and the "
+                f"most that it can have is {format_bytes(room)}"
+            )
+
+    def _start_helper(self, title: str, number: int | None) -> Helper:
+        if self._stopping:
+            raise InfrastructureError("the pool has been closed")
+        gpu = None if number is None else self._gpus.get(number)
+        env = {"CUDA_VISIBLE_DEVICES": gpu.uuid if gpu else "", "TOKENIZERS_PARALLELISM": "false"}
+        # A cpu device is one core's worth, so that two of them are twice as fast.
+        return Helper(title, "cuda" if gpu else "cpu", env | thread_counts(1))
+
+    def _bytes_in_use(self, number: int) -> int | None:
+        return memory_of(self._gpus[number])[0] if self._gpus else None
+
+    async def _prepare(self, name: str | None, devices: list[Device]) -> None:
+        if name is None:
+            await _all(device.evict_idle() for device in devices)
+            return
+        service = self.services[name]
+        await _all(device.restore(service) for device in devices)
+        if isinstance(service, VllmService) and not service.is_ready:
+            await self._wake(service)
+
+    async def _wake(self, service: VllmService) -> None:
+        record = Restore(
+            service.name, service.config.gpus[0], False, time.monotonic(), service.size
+        )
+        try:
+            await service.wake()
+            record.copy_seconds = time.monotonic() - record.started_at
+        except InfrastructureError as error:
+            record.error = str(error)
+            raise
+        finally:
+            self._on_restore(record)
+
+    def _note_restore(self, record: Restore) -> None:
+        # For vLLM, making room is only worth a record if someone had to go.
+        if (
+            isinstance(self.services.get(record.service), TorchService)
+            or record.evicted
+            or record.error
+        ):
+            self._on_restore(record)
+
+    @contextmanager
+    def _using(self, name: str | None, numbers: Sequence[int]) -> Iterator[None]:
+        """Keeps a service from being evicted, and reports each device once it is left alone."""
+        names = [name] if name else []
+        for number in numbers:
+            self.devices[number].in_use.update(names)
+            self._pending[number] = self._pending.get(number, 0) + 1
+        try:
+            yield
+        finally:
+            for number in numbers:
+                self.devices[number].in_use.subtract(names)
+                self._pending[number] -= 1
+                if not (self._pending[number] or self._stopping):
+                    self._on_settled(number, self.devices[number].resident)
+
+
+async def _run_on_replicas(
+    service: TorchService, devices: list[Device], items: Sequence[Any]
+) -> list[Any]:
+    each, most = -(-len(items) // len(devices)), service.config.max_batch
+
+    async def run_share(device: Device, share: Sequence[Any]) -> list[Any]:
+        starts = range(0, len(share), most)
+        return [
+            output for at in starts for output in await device.run(service, share[at : at + most])
+        ]
+
+    shares = (
+        run_share(device, items[n * each : (n + 1) * each]) for n, device in enumerate(devices)
+    )
+    return list(chain.from_iterable(await _all(shares)))
+
+
+async def _all(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `gather`, but a failure is raised only when the rest have ended too."""
+    results = []
+    for result in await asyncio.gather(*work, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+        results.append(result)
+    return results

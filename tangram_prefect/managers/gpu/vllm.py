@@ -1,0 +1,117 @@
+"""A model that a vLLM server holds, which we put to sleep and wake through its routes."""
+
+import asyncio
+import json
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ...errors import ConfigError, InfrastructureError
+from ...redaction import redact
+from .config import ServiceConfig
+
+_POLL_SECONDS = 0.05
+
+
+class VllmService:
+    """`used` gives the bytes that anyone uses on one of the pool's devices, if that can be told."""
+
+    def __init__(self, name: str, config: ServiceConfig, used: Callable[[int], int | None]) -> None:
+        import httpx  # Torch services do without it.
+
+        self.name, self.config, self.size = name, config, config.memory
+        # False only once the server has said so, since a failed wake may have got half way.
+        self.may_be_awake = True
+        self.is_ready = False
+        # What its last sleep failed to free on each device.
+        self.residue = dict.fromkeys(config.gpus, 0)
+        self._used = used
+        self._switching = asyncio.Lock()
+        self._key = os.environ.get(config.key_variable, "").strip()
+        self._client = httpx.AsyncClient(
+            base_url=(config.vllm or "").rstrip("/").removesuffix("/v1"),
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            timeout=httpx.Timeout(config.timeout, connect=10),
+        )
+
+    async def take_over(self) -> None:
+        """Leave it asleep, so that what is then free on its devices is the pool's."""
+        try:
+            await self._switch(asleep=True)
+        except InfrastructureError as error:
+            raise ConfigError(
+                f"{error}. Start it with --enable-sleep-mode and VLLM_SERVER_DEV_MODE=1"
+            ) from None
+        self.may_be_awake = False
+
+    async def sleep(self) -> None:
+        async with self._switching:
+            if self.may_be_awake:
+                await self._sleep()
+
+    async def wake(self) -> None:
+        async with self._switching:
+            if self.is_ready:
+                return
+            self.may_be_awake = True
+            try:
+                await self._switch(asleep=False)
+            except InfrastructureError:
+                await self._sleep()
+                raise
+            self.is_ready = True
+
+    async def run(self, items: Sequence[Any]) -> list[Any]:
+        """Every request has ended when this returns, so that none is in flight at a sleep."""
+        posts = (self._request("POST", self.config.route, json.dumps(item)) for item in items)
+        replies = await asyncio.gather(*posts, return_exceptions=True)
+        for reply in replies:
+            if isinstance(reply, BaseException):
+                raise reply
+        return replies
+
+    async def close(self) -> None:
+        await self._client.aclose()
+
+    async def _sleep(self) -> None:
+        was_ready, self.is_ready = self.is_ready, False
+        before = {device: self._used(device) for device in self.residue}
+        await self._switch(asleep=True)
+        self.may_be_awake = False
+        for device, used in before.items() if was_ready else ():
+            if used is not None and (after := self._used(device)) is not None:
+                self.residue[device] = min(self.size, max(0, self.size - (used - after)))
+
+    async def _switch(self, asleep: bool) -> None:
+        if await self._is_sleeping() == asleep:
+            return
+        await self._request("POST", "/sleep?level=1" if asleep else "/wake_up")
+        # Some versions answer before they have finished.
+        deadline = asyncio.get_running_loop().time() + self.config.timeout
+        while await self._is_sleeping() != asleep:
+            if asyncio.get_running_loop().time() > deadline:
+                raise self._fault(f"it did not {'fall asleep' if asleep else 'wake up'}")
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _is_sleeping(self) -> bool:
+        reply = await self._request("GET", "/is_sleeping")
+        if not (isinstance(reply, dict) and "is_sleeping" in reply):
+            raise self._fault("/is_sleeping did not say whether it sleeps")
+        return bool(reply["is_sleeping"])
+
+    async def _request(self, method: str, route: str, body: str | None = None) -> Any:
+        import httpx
+
+        headers = {"Content-Type": "application/json"} if body else {}
+        try:
+            response = await self._client.request(method, route, content=body, headers=headers)
+            if response.is_success:
+                return response.json() if response.content else None
+        except (httpx.HTTPError, ValueError) as error:
+            raise self._fault(f"{route}: {error!r}") from None
+        fault = self._fault(f"{route} answered {response.status_code}: {response.text[:2000]}")
+        raise ValueError(str(fault)) if body and response.status_code in (400, 413, 422) else fault
+
+    def _fault(self, problem: str) -> InfrastructureError:
+        problem = " ".join(redact(problem, self._key).split())[:300]
+        return InfrastructureError(f"the vLLM server of service {self.name!r}: {problem}")

@@ -1,0 +1,126 @@
+"""The GPU manager by itself, on cpu devices and, where there is one, on a GPU.
+
+`pytest --noconftest -m cuda tests/gpu/test_devices.py` needs none of Prefect, DuckDB or Docker.
+"""
+
+import asyncio
+import time
+
+import pytest
+import torch
+
+from tangram_prefect.errors import InfrastructureError
+from tangram_prefect.loops import LoopThread
+from tangram_prefect.managers.gpu.config import ServiceConfig
+from tangram_prefect.managers.gpu.manager import GpuManager
+
+from .toys import SIZE, alone
+
+BUDGET = 3 * SIZE
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+class Rig:
+    def __init__(self):
+        self.thread, self.restores = LoopThread("test"), []
+        self.manager = GpuManager(self.restores.append)
+
+    def start(self, name, items):
+        return asyncio.run_coroutine_threadsafe(
+            self.manager.run(name, [0], items), self.thread.loop
+        )
+
+    def run(self, name, items):
+        return self.start(name, items).result()
+
+    def hold(self, gate):
+        running = self.start("puppet", [("wait", str(gate))])
+        while not (gate.with_suffix(".started").exists() or running.done()):
+            time.sleep(0.005)
+        return running
+
+    @property
+    def device(self):
+        return self.manager.devices[0]
+
+
+@pytest.fixture(
+    scope="module", params=["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, needs_gpu])]
+)
+def opened(request):
+    def service(kind, seed):
+        return ServiceConfig(factory=f"tests.gpu.toys:{kind}", options={"seed": seed})
+
+    services = {f"toy{seed}": service("Toy", seed) for seed in range(4)}
+    services["puppet"] = service("Puppet", 0)
+    rig = Rig()
+    try:
+        rig.thread.block_on(rig.manager.open([0], request.param, BUDGET, services))
+        yield rig
+    finally:
+        rig.thread.stop(last_words=rig.manager.close)
+
+
+@pytest.fixture
+def rig(opened):
+    opened.thread.block_on(opened.manager.prepare(None, [0]))
+    opened.restores.clear()
+    return opened
+
+
+def test_the_least_recently_used_goes_and_comes_back_the_same(rig):
+    for seed in (0, 1, 2, 0, 3, 1):
+        assert rig.run(f"toy{seed}", [1, 2, 3]) == pytest.approx(alone(seed, [1, 2, 3]), abs=1e-4)
+    restored = [(each.service, each.evicted) for each in rig.restores]
+    assert restored == [
+        ("toy0", []),
+        ("toy1", []),
+        ("toy2", []),
+        ("toy3", ["toy1"]),
+        ("toy1", ["toy2"]),
+    ]
+
+
+def test_an_eviction_really_frees_the_memory(rig):
+    idle = rig.thread.block_on(rig.device.measure())
+    rig.thread.block_on(rig.manager.prepare("toy0", [0]))
+    assert rig.thread.block_on(rig.device.measure()) == idle + SIZE
+    rig.thread.block_on(rig.manager.prepare(None, [0]))
+    assert rig.thread.block_on(rig.device.measure()) == idle
+
+
+def test_others_are_restored_beside_a_running_service_which_is_never_evicted(rig, tmp_path):
+    running = rig.hold(tmp_path / "gate")
+    for seed in range(4):
+        rig.thread.block_on(rig.manager.prefetch(f"toy{seed}", 0))
+    assert rig.device.resident == ("puppet", "toy2", "toy3") and not running.done()
+    (tmp_path / "gate").touch()
+    assert running.result()
+
+
+def test_out_of_memory_evicts_the_idle_then_halves_the_batch_then_fails_one_call(rig):
+    rig.run("toy0", [1])
+    outputs = rig.run("puppet", [("crowd",)] * 8)
+    assert [size for _, size in outputs] == [2] * 8 and rig.device.resident == ("puppet",)
+    with pytest.raises(InfrastructureError, match="device 0 is out of memory"):
+        rig.run("puppet", [("allocate",)])
+    assert rig.run("puppet", [("nothing",)])[0][0] == outputs[0][0]
+
+
+def test_a_restore_that_fails_leaves_nothing_on_the_books(rig, monkeypatch):
+    service = rig.manager.services["toy1"]
+    monkeypatch.setattr(service, "skeleton", b"torn")
+    rig.device._adopted.discard("toy1")
+    with pytest.raises(InfrastructureError, match="'toy1' was not restored"):
+        rig.run("toy1", [1])
+    assert rig.device.resident == () and rig.restores[-1].error
+    monkeypatch.undo()
+    assert rig.run("toy1", [1]) == pytest.approx(alone(1, [1]), abs=1e-4)
+
+
+def test_memory_that_evictions_do_not_free_is_noticed_and_ends_with_its_process(rig):
+    ((leaky, _),) = rig.run("puppet", [("leak",)])
+    for seed in range(4):
+        assert rig.run(f"toy{seed}", [5]) == pytest.approx(alone(seed, [5]), abs=1e-4)
+    assert max(each.residue for each in rig.restores) >= SIZE
+    assert rig.run("puppet", [("nothing",)])[0][0] != leaky

@@ -1,0 +1,59 @@
+"""Small real modules, some of which misbehave on cue."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+
+WIDTH = 256
+# What one takes on a device: 2 x 256 x 256 floats and a little, in whole grains.
+SIZE = 9 * 2**16
+
+
+class Toy(torch.nn.Module):
+    """It has tied weights, a buffer, and a tensor that is neither."""
+
+    def __init__(self, seed):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.embed = torch.nn.Embedding(WIDTH, WIDTH)
+        self.hidden = torch.nn.Linear(WIDTH, WIDTH)
+        self.head = torch.nn.Linear(WIDTH, WIDTH, bias=False)
+        self.head.weight = self.embed.weight
+        self.register_buffer("shift", torch.randn(WIDTH).half(), persistent=False)
+        self.scale = torch.rand(())
+        self.dropout = torch.nn.Dropout()
+
+    def forward(self, tokens):
+        hidden = self.dropout(self.hidden(self.embed(tokens))).tanh() + self.shift
+        return (self.head(hidden) * self.scale).mean(-1)
+
+
+class Puppet(Toy):
+    """Does what each item says, and gives its process and the size of its batch."""
+
+    def serve(self, items, device):
+        for verb, *details in items:
+            if verb == "crash":
+                os.kill(os.getpid(), signal.SIGSEGV)
+            elif verb == "raise":
+                raise ValueError("as asked")
+            elif verb == "allocate" or (verb == "crowd" and len(items) > 2):
+                torch.empty(2**46, dtype=torch.uint8, device=device)
+            elif verb == "leak":
+                # As a library that fills the weights back in behind the manager's back would.
+                import tangram_prefect.managers.gpu.weights as weights
+
+                weights.CpuBuffer.empty = weights.CudaBuffer.empty = lambda _: None
+            elif verb == "wait":
+                Path(f"{details[0]}.started").touch()
+                while not Path(details[0]).exists():
+                    time.sleep(0.005)
+        return [(os.getpid(), len(items))] * len(items)
+
+
+def alone(seed, tokens):
+    with torch.no_grad():
+        return Toy(seed).eval()(torch.tensor(tokens)).tolist()
