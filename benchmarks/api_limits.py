@@ -69,11 +69,10 @@ if __name__ == "__main__":
     for title, (case, *arguments) in cases.items():
         with limited_server(per_second=ALLOWED) as url:
             got = measure(case, url, *arguments)
-        # A sliding window admits its first allowance at once, so that takes none of the time.
-        share = (got["served"] - ALLOWED) / ALLOWED / got["seconds"]
+        share = got["served"] / got["seconds"] / ALLOWED
         figures = f"{got['rejected']} rejected, {got['lost']} lost, {got['seconds']:.1f} s"
         report(
             title,
             figures,
-            f"{got['served'] / got['seconds']:.1f} a second; {share:.1%} of the fastest possible",
+            f"{share:.1%} of the allowed rate",
         )

@@ -62,7 +62,9 @@ class GpuSimulation:
         services = dict.fromkeys(SERVICES, ServiceSpec(1, system.restore_seconds, MAX_BATCH))
         node = NodeSpec("node", ((0,),), 1, devices, (room,) * len(devices), services)
         self._scheduler = make_scheduler(system.scheduler, [node], {})
-        self._resident = [Residency(room) for _ in devices]
+        self._resident: list[Residency] = []
+        for _ in devices:
+            Residency(room, self._resident)
         self._ready_at: defaultdict[tuple[int, str], float] = defaultdict(float)
         self._copying_until = [0.0] * len(devices)
         self._running: dict[int, str] = {}
@@ -109,7 +111,7 @@ class GpuSimulation:
             self.restores += 1
             done = max(self.now, self._copying_until[device]) + self.system.restore_seconds
             self._copying_until[device] = self._ready_at[device, service] = done
-        self._resident[device].use(service, 1, spared=[self._running[device]])
+        self._resident[device].use(service, 1, spared=[self._running.get(device)])
         return max(self.now, self._ready_at[device, service])
 
     def _start(self, service: str, devices: tuple[int, ...], members: list[str]) -> None:
@@ -159,7 +161,7 @@ if __name__ == "__main__":
         report(
             f"40 dedicated GPUs, {scheduler}", f"ACT {figures(*runs)[0]:.2f} s", f"{busy:.1%} busy"
         )
-    for gpus in (8, 10, 12, 16):
+    for gpus in (8, 10):
         systems = {
             "adaptive": System("adaptive", gpus),
             "the paper's plain LRU": System("paper", gpus, kept=1),
@@ -167,8 +169,9 @@ if __name__ == "__main__":
         }
         for title, system in systems.items():
             act, overhead = figures(run := GpuSimulation(system).run(requests))
+            copying = run.restores * system.restore_seconds / run.busy_seconds
             report(
                 f"{gpus} shared GPUs, {title}",
                 f"ACT {act:.2f} s",
-                f"restores {overhead:.1%} of execution, {run.restores} in all",
+                f"waits for restores {overhead:.1%} of execution; all copying {copying:.0%}",
             )

@@ -16,7 +16,9 @@ class GpuBook:
     def __init__(self, spec: NodeSpec) -> None:
         self.devices, self.services = spec.devices, spec.services
         self.all = self.free = (1 << len(spec.devices)) - 1
-        self.residency = [Residency(size) for size in spec.device_memory or [0] * len(self.devices)]
+        self.residency: list[Residency] = []
+        for budget in spec.device_memory or [0] * len(self.devices):
+            Residency(budget, self.residency)
         self.restore_seconds = {name: each.restore_seconds for name, each in self.services.items()}
         # When each device was last taken, and when the restore that it is doing should end.
         self._used_at = [-inf] * len(self.devices)
@@ -75,6 +77,9 @@ class GpuBook:
             elif restoring == service:
                 waits.append(until - now)
         return max(waits)
+
+    def restores_ending(self) -> list[float]:
+        return [until for _, until in self._restoring]
 
     def warm(self, service: str) -> int:
         return sum(1 << n for n, residency in enumerate(self.residency) if service in residency)

@@ -11,6 +11,11 @@ from .meters import Meter
 AFFORDABLE_DELAY = 0.04
 # ...but no call is taken to need more than this to arrive.
 LONGEST_DELAY_SECONDS = 1.0
+# It is also done just after a lull this long. Connections have to be made then, and calls that
+# are let go meanwhile arrive in a bunch, so only so many may be unanswered.
+IDLE_SECONDS = 5.0
+COLD_CALLS = 16
+QUICK_SECONDS = 0.1
 # Past this many calls at once, a window's allowance is spread over this part of a second, so that
 # a refusal comes back before many more have gone out.
 BURST_CALLS = 10
@@ -65,6 +70,7 @@ class Quota:
         # When each call under way was granted or began.
         self._calls: dict[str, float] = {}
         self._usual_seconds = 0.0
+        self._last_granted = self._cold_until = -inf
         # When each of the latest calls would have been over, had they all been spread evenly.
         self._slots = deque([-inf] * BURST_CALLS, BURST_CALLS)
         self._refused_at = -inf
@@ -85,7 +91,7 @@ class Quota:
     def admits(self, calls: int, units: int, now: float) -> bool:
         if now < self.paused_until:
             return False
-        if self._windows and (calls > BURST_CALLS or self._slots[calls - 1] > now):
+        if self._windows and self._is_a_burst(calls, now):
             return False
         return all(meter.admits(calls, units, now) for meter in self.meters)
 
@@ -94,17 +100,19 @@ class Quota:
         if now < self.paused_until:
             return self.paused_until
         expiry = min((meter.next_expiry(now) for meter in self._windows), default=inf)
-        return min(expiry, self._slots[0] if self._slots[0] > now else inf)
+        return min(at for at in (expiry, self._slots[0], self._cold_until, inf) if at > now)
 
     def take(self, call: str, units: int, now: float) -> None:
-        self._calls[call] = now
+        if now > self._last_granted + IDLE_SECONDS:
+            self._cold_until = now + LONGEST_DELAY_SECONDS
+        self._calls[call] = self._last_granted = now
         self._slots.append(max(self._slots[-1], now) + self._spacing(units))
         for meter in self.meters:
             meter.take(call, units)
 
     def begin(self, call: str, now: float) -> None:
         self._calls[call] = now
-        usual = self._usual_seconds or now - next(iter(self._calls.values()))
+        usual = 0.0 if now < self._cold_until else self._usual_seconds or inf
         for meter in self._windows:
             affordable = AFFORDABLE_DELAY * (meter.window or 0.0)
             delay = inf if usual <= affordable else affordable / 2
@@ -127,6 +135,16 @@ class Quota:
             meter.take("", units)
             meter.release("", None, moment)
 
+    def _is_a_burst(self, calls: int, now: float) -> bool:
+        if len(self._calls) + calls > COLD_CALLS and (now < self._cold_until or self._is_probing()):
+            return True
+        return calls > BURST_CALLS or self._slots[calls - 1] > now
+
+    def _is_probing(self) -> bool:
+        """Whether a quick API is at a level that it has never taken, and may be about to refuse."""
+        is_quick = 0 < self._usual_seconds < QUICK_SECONDS
+        return is_quick and any(meter.counted > meter.proven for meter in self._windows)
+
     def _spacing(self, units: int) -> float:
         shares = (
             min(1.0, meter.window or 0.0) * (1 if meter.counts_calls else units) / meter.allowed
@@ -135,9 +153,9 @@ class Quota:
         return SPREAD * max(shares, default=0.0)
 
     def _note_acceptance(self, call: str, began: float, now: float) -> None:
-        # A running median: it moves by a fixed ratio towards each new call's time.
+        # A running low percentile. If a quick API turns slow, calls may be held up on the way.
         usual = self._usual_seconds or now - began
-        self._usual_seconds = usual * (1.1 if now - began > usual else 1 / 1.1)
+        self._usual_seconds = usual * (1.01 if now - began > usual else 1 / 1.2)
         if began > self._refused_at:
             self._refusals_in_a_row = 0
         for meter in self.meters:
@@ -152,6 +170,7 @@ class Quota:
         backoff = min(backoff, LONGEST_BACKOFF_SECONDS)
         pause = max(pushback.retry_after or 0.0, backoff) + JITTER * pushback.luck * backoff
         self.paused_until = max(self.paused_until, now + pause)
+        self._cold_until = self.paused_until + LONGEST_DELAY_SECONDS
         if pushback.status == 429:
             self._learn(call, now, is_new)
 

@@ -4,10 +4,14 @@ from collections.abc import Collection
 
 
 class Residency:
-    def __init__(self, budget: int) -> None:
+    """`neighbours` is the node's list of them, which this one joins."""
+
+    def __init__(self, budget: int, neighbours: list["Residency"]) -> None:
         self.budget = budget
         # Each service's bytes, least recently used first.
         self.sizes: dict[str, int] = {}
+        self._neighbours = neighbours
+        neighbours.append(self)
 
     def __contains__(self, service: str | None) -> bool:
         return service in self.sizes
@@ -16,13 +20,19 @@ class Residency:
     def free(self) -> int:
         return self.budget - sum(self.sizes.values())
 
+    def has_only_replica(self, service: str) -> bool:
+        return not any(service in other for other in self._neighbours if other is not self)
+
     def victims(self, room: int, spared: Collection[str] = ()) -> list[str] | None:
-        """Whom to evict for this much room, or None if that cannot be done."""
+        """Whom to evict for this much room, or None if that cannot be done.
+
+        The least recently used go first, but a service's only replica goes after spare ones.
+        """
         chosen, free = [], self.free
-        for service, size in self.sizes.items():
+        for service in sorted(self.sizes, key=self.has_only_replica) if free < room else ():
             if free < room and service not in spared:
                 chosen.append(service)
-                free += size
+                free += self.sizes[service]
         return chosen if free >= room else None
 
     def use(self, service: str, size: int, spared: Collection[str] = ()) -> None:

@@ -38,15 +38,15 @@ class Device:
     def __init__(
         self,
         number: int,
-        budget: int,
+        residency: Residency,
         services: Mapping[str, Service],
         start_helper: Callable[[], Helper],
         on_restore: Callable[[Restore], None],
     ) -> None:
-        self.number, self.budget = number, budget
+        self.number, self.budget = number, residency.budget
         # The services that have a request in flight here, or are about to.
         self.in_use: Counter[str] = Counter()
-        self._residency = Residency(budget)
+        self._residency = residency
         self._services, self._start_helper, self._on_restore = services, start_helper, on_restore
         self._helper: Helper | None = None
         self._adopted: set[str] = set()

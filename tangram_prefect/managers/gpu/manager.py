@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from ...errors import ConfigError, InfrastructureError
 from ...loops import to_the_end
+from ...scheduling.residency import Residency
 from ...scheduling.resources import ServiceSpec, format_bytes
 from ..cpu import thread_counts
 from .batching import Batcher
@@ -75,10 +76,13 @@ class GpuManager:
             if config.vllm:
                 self.services[name] = server = VllmService(name, config, self._bytes_in_use)
                 await server.take_over()
+        residencies: list[Residency] = []
         for number in self._gpus or numbers:
             room = budget or int(SHARE_OF_FREE_MEMORY * memory_of(self._gpus[number])[1])
             start = partial(self._start_helper, f"device {number}", number)
-            self.devices[number] = Device(number, room, self.services, start, self._note_restore)
+            self.devices[number] = Device(
+                number, Residency(room, residencies), self.services, start, self._note_restore
+            )
         for service in self.services.values():
             self._check_fits(service)
         await self._load({name: each for name, each in services.items() if not each.vllm})

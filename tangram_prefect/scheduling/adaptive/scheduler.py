@@ -206,7 +206,7 @@ class AdaptiveScheduler(PaperScheduler):
                 job.waiter.order = next(self._arrivals)
                 self._line.add(job.waiter)
                 return True
-        return bool(self._desk) and self._serve_desk(arrival, now, out) and bool(self._line)
+        return bool(self._desk) and self._serve_desk(arrival, now, out)
 
     def _conclude(self, decisions: list[Decision], now: float) -> None:
         for node, board in self._stirred.items():
@@ -214,8 +214,7 @@ class AdaptiveScheduler(PaperScheduler):
             decisions[:0] = board.conclude(now)
             self._due[node] = board.next_due(others_wait=self._line.is_short_of(CPU))
         self._stirred.clear()
-        if self._desk:
-            decisions += self._desk.prefetches(now)
+        decisions += self._desk.prefetches(now)
 
     def _next_wake(self, now: float) -> float:
         desk = self._desk.next_due(now) if self._desk else inf
