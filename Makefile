@@ -2,10 +2,12 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+# The demo does without the tests' packages, of which torch alone can be gigabytes.
+CORE := $(VENV)/.installed-core
 
 .PHONY: demo test lint bench soak guest
 
-demo: $(INSTALLED)
+demo: $(CORE)
 	$(BIN)/tangram demo
 
 test: $(INSTALLED)
@@ -33,8 +35,9 @@ soak: $(INSTALLED)
 guest: $(INSTALLED)
 	PYTHON=$(BIN)/python tests/guest/run
 
-$(INSTALLED): pyproject.toml
+$(INSTALLED): EXTRAS := [dev]
+$(CORE) $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed; name one with PYTHON=")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --editable '.$(EXTRAS)'
 	touch $@

@@ -63,7 +63,9 @@ async def deep_search_step(
         search = httpx.AsyncClient(
             transport=ApiTransport("search"), headers=bearer("SEARCH_API_KEY")
         )
-        fetch = httpx.AsyncClient(transport=ApiTransport("fetch"))
+        fetch = httpx.AsyncClient(
+            transport=ApiTransport("fetch", pause=False), follow_redirects=True
+        )
         for client in (search, fetch):
             await stack.enter_async_context(client)
         ask = await stack.enter_async_context(open_policy(policy_url, model))

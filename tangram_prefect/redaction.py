@@ -12,7 +12,10 @@ _SECRETS = (
         rf"(\b{_NAME}\\?['\"]?\s*[:=,]\s*b?\\?['\"]?)(?=[\w.~+/=-]{{0,80}}[0-9])[\w.~+/=-]{{8,}}",
         re.IGNORECASE,
     ),
-    re.compile(r"()\b(?:sk|hf|gsk|tvly|xai)[-_][\w-]{16,}"),
+    # httpx quotes the value whole, as for a key that was read from a file with its newline.
+    re.compile(r"(Illegal header value ).*"),
+    re.compile(r"(\bkey provided: )\S+", re.IGNORECASE),
+    re.compile(r"()\b(?:(?:sk|hf|gsk|tvly|xai)[-_]|AIza)[\w-]{16,}"),
 )
 
 

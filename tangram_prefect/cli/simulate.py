@@ -1,5 +1,6 @@
 """`tangram simulate`."""
 
+import os
 from dataclasses import asdict
 from math import inf
 from pathlib import Path
@@ -61,7 +62,7 @@ def simulate(
     seed
         For a generated workload.
     step
-        Replay only this step of the run.
+        The step of the run to replay. By default, its last.
     save
         Also write the workload to this new file.
     """
@@ -102,20 +103,20 @@ def _workload(source: str, seed: int, step: int | None) -> "Workload":
     from ..simulation.replay import recorded_workload
     from ..simulation.workload import load_workload
 
-    kind, _, detail = ("", "", "") if Path(source).is_file() else source.partition(":")
+    kind, _, detail = ("", "", "") if os.path.isfile(source) else source.partition(":")
     if kind == "run":
         return recorded_workload(tangram_home(), detail or "last", step)
     if step is not None:
         raise ConfigError("--step picks a step of a recorded run, such as run:last")
     if kind != "generate":
-        return load_workload(Path(source).expanduser())
+        return load_workload(Path(os.path.expanduser(source)))
     if not (detail.isdecimal() and len(detail) < 10 and 1 <= int(detail) <= MAX_GENERATED):
         raise ConfigError(f"write generate:N, with 1 to {MAX_GENERATED} trajectories for N")
     return generate_workload(int(detail), seed)
 
 
 def _report_trial(cpus: int, figures: "Figures") -> None:
-    say(f"{cpus} cores: mean ACT {figures.mean_act:.2f} s, step {figures.step_seconds:.0f} s")
+    say(f"{cpus} cores: mean ACT {figures.mean_act:.2f} s, step {figures.step_seconds:.1f} s")
 
 
 def _rows(figures: "Figures", timeout_factor: float) -> list[tuple[str, str]]:

@@ -184,7 +184,7 @@ def action(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         gpus: Devices, or `Elastic(min, max)`.
         api: The name of one of the pool's APIs, or several with amounts: `{"llm": 800}`.
         service: One of the pool's services, which is put on the action's GPUs before it starts.
-        verifier: It decides a reward, so once started it is never throttled or suspended.
+        verifier: It decides a reward, so once started it is never suspended.
         preemptible: False gives any action that same treatment.
         track: False makes it light: scheduled and recorded, but not a Prefect task run.
         in_process: Run a sync function on a thread of this process, not in a worker.

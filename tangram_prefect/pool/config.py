@@ -48,11 +48,12 @@ class ApiConfig(BaseModel):
     concurrent_units: Count | None = None
     rate: Rates = ()
     requests: Rates = ()
+    tokens: Rates = ()
     quota: Rates = ()
 
     def limit(self) -> ApiLimit:
         rates = self.rate + self.quota
-        return ApiLimit(self.concurrency, rates, self.requests, self.concurrent_units)
+        return ApiLimit(self.concurrency, rates, self.requests, self.concurrent_units, self.tokens)
 
 
 _DEVICE_LIST = TypeAdapter(tuple[Annotated[int, Field(ge=0)], ...])

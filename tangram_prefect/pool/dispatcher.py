@@ -99,6 +99,8 @@ class Dispatcher:
     def _cause(self, ticket: Ticket) -> str | None:
         if ticket.grant is None:
             return self._scheduler.waits_for(ticket.request.id) or "its turn"
+        if ticket.request.needs.cpu and not ticket.cpus_held:
+            return "cpu (suspended)"
         if ticket.request.needs.service and not ticket.began_at:
             return "restore"
         if ticket.request.is_sandbox and not ticket.began_at:
@@ -213,9 +215,8 @@ class Dispatcher:
 
 
 def _ending(request_id: str, outcome: Outcome) -> Ended:
-    units = outcome.settled.units if outcome.settled else None
     finished = outcome.status not in CUT_SHORT
-    return Ended(request_id, finished, outcome.cpu_seconds, units, outcome.pushback)
+    return Ended(request_id, finished, outcome.cpu_seconds, outcome.settled, outcome.pushback)
 
 
 def _tell_of_pushback(request: Request, status: int) -> None:

@@ -21,7 +21,7 @@ def outcome_of(error: BaseException) -> Outcome:
 def with_cost(outcome: Outcome, grant: Grant | None, ending: object) -> Outcome:
     """`ending` is what the body returned or raised."""
     if grant:
-        outcome.settled = grant.settled
+        outcome.settled, grant.unsent = grant.settled, None
         if grant.apis:
             outcome.pushback = pushback_in(ending) or grant.pushback
     return outcome

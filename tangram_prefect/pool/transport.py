@@ -9,7 +9,7 @@ from typing import Any
 import httpx
 
 from ..context import active_grant
-from ..errors import ConfigError
+from ..errors import ConfigError, RefusedError
 from ..loops import block_on
 from ..managers.pushback import pushback_in
 from ..scheduling.resources import Grant, is_count
@@ -34,6 +34,7 @@ class ApiTransport(httpx.BaseTransport, httpx.AsyncBaseTransport):
         api: The name of one of the pool's APIs.
         units: What a request is expected to cost, or a function of the request that says.
         retries: How often a request is sent again after a 429 or 503.
+        pause: False returns a 429 or 503 like any response, for requests to many unrelated hosts.
         transport: What sends it, for a proxy or TLS settings.
     """
 
@@ -43,12 +44,14 @@ class ApiTransport(httpx.BaseTransport, httpx.AsyncBaseTransport):
         *,
         units: int | Callable[[httpx.Request], int] = 1,
         retries: int = RETRIES,
+        pause: bool = True,
         transport: httpx.BaseTransport | httpx.AsyncBaseTransport | None = None,
     ) -> None:
         make_needs(api={api: 1 if callable(units) else units})
         if not is_count(retries):
             raise ConfigError(f"retries must be a whole number, not {retries!r}")
         self._api, self._units, self._retries, self._given = api, units, retries, transport
+        self._pause = pause
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         request.read()
@@ -103,20 +106,28 @@ class ApiTransport(httpx.BaseTransport, httpx.AsyncBaseTransport):
 
     def _within_action(self) -> "_Call | None":
         grant = active_grant.get()
-        return _Call(self._api, grant, None) if grant and self._api in dict(grant.apis) else None
+        if grant is None or grant.unsent is None or self._api not in dict(grant.apis):
+            return None
+        if self._api not in grant.unsent:
+            raise RefusedError(
+                f"an action that holds the API {self._api!r} is granted one request, and this is "
+                "a second. Leave api= out of the action, and the transport will schedule each"
+            )
+        grant.unsent.remove(self._api)
+        return _Call(self._api, grant, None, self._pause)
 
     async def _acquire(self, request: httpx.Request) -> "_Call":
         door = current_door()
         grant = await acquire(door, new_request(self._spec(request), in_process=True))
         door.began(grant.action_id)
-        return _Call(self._api, grant, door)
+        return _Call(self._api, grant, door, self._pause)
 
 
 class _Call:
     """One try. With no door, it runs under the grant of the action that made it."""
 
-    def __init__(self, api: str, grant: Grant, door: Door | None) -> None:
-        self.api, self.grant, self._door = api, grant, door
+    def __init__(self, api: str, grant: Grant, door: Door | None, may_pause: bool) -> None:
+        self.api, self.grant, self._door, self.may_pause = api, grant, door, may_pause
 
     @property
     def is_to_be_repeated(self) -> bool:
@@ -144,7 +155,8 @@ class _Body(httpx.SyncByteStream, httpx.AsyncByteStream):
         self._stream: Any = response.stream
         self._finalise = weakref.finalize(self, call.end)
         response.stream = self
-        call.grant.pushback = pushback_in(response) or call.grant.pushback
+        if call.may_pause:
+            call.grant.pushback = pushback_in(response) or call.grant.pushback
         kind = response.headers.get("Content-Type", "").partition(";")[0].strip()
         # A stand-in transport's response comes closed already.
         self.is_read_at_once = kind == "application/json" or response.is_closed

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from .quotas import ApiLimit, Pushback
 from .resources import Grant, Needs
+from .settlement import Settlement
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,8 +71,7 @@ class Ended:
     # False if it was cut short from outside, so that its time says nothing of its length.
     finished: bool = True
     cpu_seconds: float | None = None
-    # Its true cost in each API, where that is not what it asked for.
-    units: Mapping[str, int] | None = None
+    settled: Settlement | None = None
     pushback: Pushback | None = None
 
 

@@ -8,6 +8,7 @@ from .events import Ended, Request
 from .gpus import GpuBook
 from .quotas import ApiLimit, Quota
 from .resources import CPU, GPU, MEMORY, Grant, Needs, NodeSpec, api_resource, format_bytes
+from .settlement import Settlement
 
 
 class NodeBook:
@@ -80,7 +81,9 @@ class Ledger:
             book.gpus.give_back(holding.grant.devices)
         book.memory += holding.grant.memory_bytes
         for name, _ in holding.request.needs.apis:
-            self.quotas[name].release(ended.id, now, (ended.units or {}).get(name), ended.pushback)
+            cost = ended.settled or Settlement()
+            units, tokens = cost.units.get(name), cost.tokens_of.get(name)
+            self.quotas[name].release(ended.id, now, units, tokens, ended.pushback)
 
 
 def _too_small(book: NodeBook, needs: Needs) -> str | None:

@@ -2,15 +2,17 @@
 
 import heapq
 from dataclasses import dataclass, field
-from math import inf
+from math import ceil, inf
 
 # Our clock and the server's may run at slightly different speeds.
 WINDOW_MARGIN = 1.002
 # A learnt limit stays this far below the level at which the server refused.
 SAFETY = 0.97
-# It is raised again after this many calm windows, and twice as many after each new refusal.
-CALM_WINDOWS = 30
-MOST_CALM_WINDOWS = 1000
+# One refusal may be a passing fault, so it leaves at least this much of a limit.
+DEEPEST_CUT = 0.45
+# It is raised again after this long with no refusal, and twice as long after each new one.
+CALM_SECONDS = 30.0
+LONGEST_CALM_SECONDS = 1800.0
 RAISE = 1.05
 
 
@@ -30,12 +32,15 @@ class Meter:
     declared: int
     counts_calls: bool
     window: float | None = None
+    # For tokens, which a call need not name: what one is expected to take.
+    per_call: float | None = None
 
     counted: int = 0
     # The highest level at which the server has taken a call.
     proven: int = 0
     _learnt: float = inf
-    _calm_windows: float = CALM_WINDOWS / 2
+    _floor: float = 1.0
+    _calm_seconds: float = CALM_SECONDS / 2
     _raise_at: float = inf
     _uses: dict[str, Use] = field(default_factory=dict)
     _expiries: list[tuple[float, int, Use]] = field(default_factory=list)
@@ -44,10 +49,15 @@ class Meter:
     def allowed(self) -> int:
         return round(min(self.declared, self._learnt))
 
+    def amount(self, calls: int, units: int) -> int:
+        if self.counts_calls:
+            return calls
+        return ceil(calls * self.per_call) if self.per_call and units == calls else units
+
     def admits(self, calls: int, units: int, now: float) -> bool:
         while self._expiries and self._expiries[0][0] <= now:
             self._drop(heapq.heappop(self._expiries)[2])
-        wanted = calls if self.counts_calls else units
+        wanted = self.amount(calls, units)
         # A call above a learnt limit, but within the declared one, may go alone.
         return self.counted + wanted <= self.allowed or (calls == 1 and not self.counted)
 
@@ -58,9 +68,7 @@ class Meter:
         return self._expiries[0][0] if self._expiries else inf
 
     def take(self, call: str, units: int) -> None:
-        amount = 1 if self.counts_calls else units
-        self.counted += amount
-        self._uses[call] = Use(amount, self.counted)
+        self._count(call, self.amount(1, units))
 
     def stamp(self, call: str, moment: float) -> None:
         """The server has seen the call by `moment`, if not earlier."""
@@ -81,21 +89,32 @@ class Meter:
         elif units is not None and not self.counts_calls:
             # A server counts output as it is made, so a true cost counts from the end.
             self._drop(use)
-            self.take(call, units)
+            self._count(call, units)
             self.release(call, None, now)
+            if self.per_call:
+                # Quick to rise, and slow to fall.
+                self.per_call = max(1.0, units, 0.9 * self.per_call)
 
     def note_acceptance(self, use: Use, now: float) -> None:
         self.proven = max(self.proven, use.level)
         if now >= self._raise_at and use.level >= self.allowed * 0.9:
             self._learnt = self._learnt * RAISE + 0.5
-            self._raise_at = now + (self.window or 1.0) if self._learnt < self.declared else inf
+            self._raise_at = (
+                now + min(self.window or 1.0, 10.0) if self._learnt < self.declared else inf
+            )
 
     def lower_to(self, level: float, now: float, is_new_refusal: bool) -> None:
-        self._learnt = max(1.0, min(self.allowed, level * SAFETY))
+        if is_new_refusal:
+            self._floor = max(1.0, DEEPEST_CUT * self.allowed)
+        self._learnt = max(self._floor, min(self.allowed, level * SAFETY))
         self.proven = min(self.proven, self.allowed)
         if is_new_refusal:
-            self._calm_windows = min(2 * self._calm_windows, MOST_CALM_WINDOWS)
-        self._raise_at = now + self._calm_windows * (self.window or 1.0)
+            self._calm_seconds = min(2 * self._calm_seconds, LONGEST_CALM_SECONDS)
+        self._raise_at = now + self._calm_seconds
+
+    def _count(self, call: str, amount: int) -> None:
+        self.counted += amount
+        self._uses[call] = Use(amount, self.counted)
 
     def _drop(self, use: Use) -> None:
         self.counted -= use.amount

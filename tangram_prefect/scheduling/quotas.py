@@ -25,6 +25,8 @@ LONGEST_BACKOFF_SECONDS = 60.0
 JITTER = 0.2
 # A limit that was less full than this is not what the server objects to.
 LEAST_SUSPECT_SHARE = 0.2
+# Nor is a longer window than this: lowering it for a passing fault would stop calls for as long.
+LONGEST_SUSPECT_WINDOW = 60.0
 BLIND_CUT = 0.9
 
 
@@ -39,12 +41,13 @@ class Rate:
 
 @dataclass(frozen=True, slots=True)
 class ApiLimit:
-    """`concurrency` and `requests` count calls. The others count the units that calls name."""
+    """`concurrency` and `requests` count calls, `tokens` what is settled, and the rest units."""
 
     concurrency: int | None = None
     rates: tuple[Rate, ...] = ()
     requests: tuple[Rate, ...] = ()
     concurrent_units: int | None = None
+    tokens: tuple[Rate, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +66,7 @@ class Quota:
         self.limit = limit
         self.meters = [Meter(rate.units, False, rate.seconds) for rate in limit.rates]
         self.meters += [Meter(rate.units, True, rate.seconds) for rate in limit.requests]
+        self.meters += [Meter(rate.units, False, rate.seconds, 1.0) for rate in limit.tokens]
         self._windows = list(self.meters)
         at_once = (limit.concurrency, True), (limit.concurrent_units, False)
         self.meters += [Meter(most, counts_calls) for most, counts_calls in at_once if most]
@@ -81,7 +85,7 @@ class Quota:
         self._is_explained = False
 
     def why_never(self, units: int) -> str | None:
-        for rate in self.limit.rates:
+        for rate in (*self.limit.rates, *self.limit.tokens):
             if units > rate.units:
                 return f"whose rate is {rate}"
         if units > (self.limit.concurrent_units or inf):
@@ -119,7 +123,12 @@ class Quota:
             meter.stamp(call, now + min(delay, LONGEST_DELAY_SECONDS))
 
     def release(
-        self, call: str, now: float, units: int | None = None, pushback: Pushback | None = None
+        self,
+        call: str,
+        now: float,
+        units: int | None = None,
+        tokens: int | None = None,
+        pushback: Pushback | None = None,
     ) -> None:
         began = self._calls.pop(call)
         if pushback:
@@ -127,7 +136,7 @@ class Quota:
         else:
             self._note_acceptance(call, began, now)
         for meter in self.meters:
-            meter.release(call, units, now)
+            meter.release(call, tokens if meter.per_call else units, now)
 
     def note_earlier_use(self, units: int, moment: float) -> None:
         """A call that another process made."""
@@ -147,7 +156,7 @@ class Quota:
 
     def _spacing(self, units: int) -> float:
         shares = (
-            min(1.0, meter.window or 0.0) * (1 if meter.counts_calls else units) / meter.allowed
+            min(1.0, meter.window or 0.0) * meter.amount(1, units) / meter.allowed
             for meter in self._windows
         )
         return SPREAD * max(shares, default=0.0)
@@ -197,7 +206,8 @@ class Quota:
 
         # A call that was refused with no other beside it says nothing about a limit.
         shared = (each for each in self.meters if _level(each, call) > each.use_of(call).amount)
-        likely = [meter for meter in shared if suspicion(meter)[1] >= LEAST_SUSPECT_SHARE]
+        brief = (each for each in shared if (each.window or 0) <= LONGEST_SUSPECT_WINDOW)
+        likely = [meter for meter in brief if suspicion(meter)[1] >= LEAST_SUSPECT_SHARE]
         return max(likely, key=suspicion, default=None)
 
 

@@ -193,6 +193,11 @@ class Grant:
     # What its body has to report.
     settled: Settlement | None = None
     pushback: Pushback | None = None
+    # The APIs whose one request the transport has yet to make. None once the body has ended.
+    unsent: set[str] | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.unsent = {name for name, _ in self.apis}
 
     @property
     def gpus(self) -> int:

@@ -10,7 +10,9 @@ class Settlement:
     model: str | None = None
     # Input, cached and output.
     tokens: tuple[int, ...] = (0, 0, 0)
+    # For each API: what replaces the amount that was named, and its input plus output tokens.
     units: Mapping[str, int] = field(default_factory=dict)
+    tokens_of: Mapping[str, int] = field(default_factory=dict)
 
 
 def add_cost(
@@ -35,5 +37,8 @@ def add_cost(
     totals = dict(so_far.units)
     for name in charged if units is not None or any(tokens) else ():
         totals[name] = totals.get(name, 0) + (tokens[0] + tokens[2] if units is None else units)
+    tokens_of = dict(so_far.tokens_of)
+    for name in weighted or named if any(tokens) else ():
+        tokens_of[name] = tokens_of.get(name, 0) + tokens[0] + tokens[2]
     model = so_far.model if model is None else str(model)
-    return Settlement(model, tuple(map(add, so_far.tokens, tokens)), totals)
+    return Settlement(model, tuple(map(add, so_far.tokens, tokens)), totals, tokens_of)

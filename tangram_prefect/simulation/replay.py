@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import ConfigError
+from ..notices import logger
 from ..scheduling.resources import ASSUMED_SERIAL
 from ..telemetry.store import connect
 from .workload import MAX_CPUS, Script, Turn
@@ -32,10 +33,12 @@ class _Row(NamedTuple):
 
 
 def recorded_workload(home: Path, run: str, step: int | None = None) -> list[Script]:
-    """`run` is a run's id, the start of one, or "last"."""
+    """One step of a run, by default its last. `run` is an id, the start of one, or "last"."""
     with connect(home) as connection:
-        chosen = {"run": _find_run(connection, run), "step": step}
-        where = "run_id = $run AND ($step IS NULL OR step = $step)"
+        run = _find_run(connection, run)
+        step = _last_step(connection, run) if step is None else step
+        chosen = {"run": run, "step": step}
+        where = "run_id = $run AND step IS NOT DISTINCT FROM $step"
         rows = connection.execute(
             f"""SELECT coalesce(trajectory, sandbox, action_id), task, name, verifier,
                     epoch(submitted_at), epoch(ended_at),
@@ -48,7 +51,7 @@ def recorded_workload(home: Path, run: str, step: int | None = None) -> list[Scr
             f"SELECT trajectory, epoch(started_at) FROM trajectories WHERE {where}", chosen
         ).fetchall()
     if not rows:
-        raise ConfigError(f"run {chosen['run']} has no actions on cores in step {step}")
+        raise ConfigError(f"run {run} has no actions on cores in step {step}")
     actions = defaultdict(list)
     for row in map(_Row._make, rows):
         actions[row.trajectory].append(row)
@@ -76,6 +79,19 @@ def _find_run(connection: "DuckDBPyConnection", run: str) -> str:
             f"several runs start with {run!r}, such as {found[0][0]} and {found[1][0]}"
         )
     return str(found[0][0])
+
+
+def _last_step(connection: "DuckDBPyConnection", run: str) -> int | None:
+    """Played together, one step's queueing would pass for the next one's thinking."""
+    steps = connection.execute(
+        f"""SELECT step FROM actions WHERE {_RAN_ON_CORES} AND run_id = $run
+            GROUP BY step ORDER BY step IS NULL, max(ended_at) DESC""",
+        {"run": run},
+    ).fetchall()
+    step: int | None = steps[0][0]
+    if len(steps) > 1:
+        logger.warning("Replaying step %s, the last of the run's %d.", step, len(steps))
+    return step
 
 
 def _turns(rows: list[_Row], origin: float) -> Iterator[Turn]:

@@ -13,6 +13,7 @@ from tangram_prefect.errors import InfrastructureError
 from tangram_prefect.loops import LoopThread
 from tangram_prefect.managers.gpu.config import ServiceConfig
 from tangram_prefect.managers.gpu.manager import GpuManager
+from tangram_prefect.managers.gpu.models import run_batch
 
 from .toys import SIZE, alone
 
@@ -124,3 +125,15 @@ def test_memory_that_evictions_do_not_free_is_noticed_and_ends_with_its_process(
         assert rig.run(f"toy{seed}", [5]) == pytest.approx(alone(seed, [5]), abs=1e-4)
     assert max(each.residue for each in rig.restores) >= SIZE
     assert rig.run("puppet", [("nothing",)])[0][0] != leaky
+
+
+def test_a_cancelled_batch_that_does_not_end_loses_its_process(rig, tmp_path, monkeypatch):
+    monkeypatch.setattr("tangram_prefect.managers.gpu.manager.GRACE_SECONDS", 0.1)
+    rig.hold(tmp_path / "never").cancel()
+    assert rig.run("toy0", [1]) == pytest.approx(alone(0, [1]), abs=1e-4)
+
+
+@pytest.mark.parametrize("forward", [lambda x: (x, x), lambda x: {"a": x, "b": x}])
+def test_an_output_whose_parts_could_pass_for_the_items_is_refused(forward):
+    with pytest.raises(TypeError, match="must give a tensor with a row for each item"):
+        run_batch(forward, [1, 2], torch.device("cpu"))

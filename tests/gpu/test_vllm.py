@@ -4,13 +4,15 @@ import asyncio
 import json
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from tangram_prefect import ConfigError, InfrastructureError, Pool, Service
 from tangram_prefect.managers.gpu.manager import GpuManager
+
+from ..support.observe import soon
 
 SIZE = 60
 
@@ -20,15 +22,18 @@ class StandIn(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.name, self.asleep, self.in_flight, self.faults = name, False, 0, []
         self.used, self.kept_asleep, self.wake_fails, self.dev_mode = SIZE, 0, False, True
-        self.rival = None
+        self.rival, self.seconds, self.peak = None, 0.01, 0
 
     def answer(self, route, headers):
         if route == "/v1/chat/completions":
             self.faults += ["a request while asleep"] * self.asleep
             self.in_flight += 1
-            time.sleep(0.01)
+            self.peak = max(self.peak, self.in_flight)
+            time.sleep(self.seconds)
             self.in_flight -= 1
             return 200, {"model": self.name, "key": headers["Authorization"]}
+        if route == "/metrics":
+            return 200, f'vllm:num_requests_running{{model_name="m"}} {self.in_flight}.0'.encode()
         if not self.dev_mode:
             return 404, {"detail": "Not Found"}
         if route == "/sleep?level=1":
@@ -51,7 +56,8 @@ class Handler(BaseHTTPRequestHandler):
         status, body = self.server.answer(self.path, self.headers)
         self.send_response(status)
         self.end_headers()
-        self.wfile.write(json.dumps(body).encode() if body else b"")
+        with suppress(ConnectionError):
+            self.wfile.write(json.dumps(body).encode() if isinstance(body, dict) else body or b"")
 
     do_GET = do_POST
 
@@ -78,7 +84,7 @@ def pool_of(a, b):
     def service(server, gpus):
         return {"vllm": f"http://127.0.0.1:{server.server_port}/v1", "gpus": gpus, "memory": SIZE}
 
-    services = {"a": service(a, [0, 1]), "b": service(b, [1])}
+    services = {"a": service(a, [0, 1]), "b": {**service(b, [1]), "max_batch": 2}}
     return Pool(gpus=2, device_type="cpu", device_memory=100, services=services)
 
 
@@ -118,3 +124,13 @@ def test_a_server_without_the_routes_is_refused_with_the_cure(servers):
         pool_of(*servers),
     ):
         pytest.fail("it must not open")
+
+
+async def test_a_server_is_not_put_to_sleep_while_it_works_on_a_cancelled_request(servers):
+    servers[0].seconds = 0.5
+    with pool_of(*servers):
+        call = asyncio.ensure_future(Service("a")([{}]))
+        await soon(lambda: servers[0].in_flight)
+        call.cancel()
+        assert len(await Service("b")([{}] * 8)) == 8
+    assert servers[0].asleep and servers[1].peak <= 2

@@ -37,7 +37,7 @@ class Puppet(Toy):
     def serve(self, items, device):
         for verb, *details in items:
             if verb == "crash":
-                os.kill(os.getpid(), signal.SIGSEGV)
+                signal.raise_signal(signal.SIGSEGV)
             elif verb == "raise":
                 raise ValueError("as asked")
             elif verb == "allocate" or (verb == "crowd" and len(items) > 2):
@@ -46,7 +46,7 @@ class Puppet(Toy):
                 # As a library that fills the weights back in behind the manager's back would.
                 import tangram_prefect.managers.gpu.weights as weights
 
-                weights.CpuBuffer.empty = weights.CudaBuffer.empty = lambda _: None
+                weights.CpuBuffer.empty = weights.CudaBuffer.empty = lambda _: 0
             elif verb == "wait":
                 Path(f"{details[0]}.started").touch()
                 while not Path(details[0]).exists():

@@ -100,7 +100,7 @@ def test_only_tracked_actions_are_task_runs():
         action(name="tracked", cpu=1)(lambda: 1).submit().wait()
         return runtime.flow_run.id
 
-    runs = eventually(lambda: [run for run in task_runs(run_id) if run.state.is_completed()])
+    runs = eventually(lambda: [run for run in task_runs(run_id) if run.state_name == "Completed"])
     assert [(run.name.split("-")[0], run.tags) for run in runs] == [("tracked", [])]
 
 

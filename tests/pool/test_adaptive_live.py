@@ -13,9 +13,7 @@ from tangram_prefect.simulation.replay import recorded_workload
 
 from ..support.needs import need_two_cores
 from ..support.observe import query, soon
-from .test_changing_grants import until_file
-
-UNTIL_GO = "touch started; until [ -e go ]; do sleep 0.01; done"
+from .test_changing_grants import UNTIL_GO, until_file
 
 
 @action(cpu=1, track=False)
@@ -116,12 +114,17 @@ async def test_a_recorded_run_replays_without_its_queueing(own_home):
             await box.exec("sleep 0.4", name="shell")
             await box.exec("sleep 0.2", verifier=True)
 
-    with Pool(cpus=1), rl_step(7):
-        await asyncio.gather(one(), one(), one())
-    workload = recorded_workload(own_home, "last", step=7)
+    with Pool(cpus=1):
+        for step, trajectories in ((6, 1), (7, 3)):
+            with rl_step(step):
+                await asyncio.gather(*(one() for _ in range(trajectories)))
+    assert len(recorded_workload(own_home, "last", step=6)) == 1
+    workload = recorded_workload(own_home, "last")
     assert [[(t.kind, t.final) for t in each.steps] for each in workload] == 3 * [
         [("shell", False), ("exec", True)]
     ]
-    (live,) = query("SELECT avg(act_s) AS act, avg(cpu_seconds_held) AS held FROM actions")
+    (live,) = query(
+        "SELECT avg(act_s) AS act, avg(cpu_seconds_held) AS held FROM actions WHERE step = 7"
+    )
     assert simulate(workload, Setup(3)).mean_act == pytest.approx(live["held"])
     assert live["held"] < live["act"]

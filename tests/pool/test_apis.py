@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tangram_prefect import ApiTransport, Pool, action, current_grant
+from tangram_prefect import ApiTransport, ConfigError, Pool, action, current_grant
 from tangram_prefect.managers.pushback import retry_after
 from tangram_prefect.redaction import redact
 
@@ -102,15 +102,26 @@ def test_an_action_settles_its_cost_and_a_429_that_it_raises_pauses_the_api(wher
     assert "429 Too Many" in first["error"] and KEY not in str(first)
 
 
-async def test_the_transport_inside_an_action_uses_that_actions_grant(rows):
+async def test_the_transport_inside_an_action_has_one_request_on_its_grant(rows):
     @action(api="x", track=False)
     async def search():
         async with httpx.AsyncClient(transport=scripted(httpx.Response(429))) as client:
-            return (await client.get("http://localhost")).status_code
+            status = (await client.get("http://localhost")).status_code
+            with pytest.raises(ConfigError, match="this is a second"):
+                await client.get("http://localhost")
+            return status
 
     with Pool(apis={"x": {"concurrency": 1}}):
         assert await search() == 429
     assert [(row["name"], row["pushback"]) for row in rows()] == [("search", 429)]
+
+
+def test_a_transport_for_many_hosts_need_not_pause(rows):
+    transport = scripted(
+        httpx.Response(503, headers={"Retry-After": "3600"}), httpx.Response(200), pause=False
+    )
+    with Pool(apis={"x": {}}), httpx.Client(transport=transport) as client:
+        assert [client.get("http://localhost").status_code for _ in range(2)] == [503, 200]
 
 
 async def test_a_quota_counts_what_earlier_pools_spent(own_home):
@@ -141,7 +152,7 @@ def test_any_retry_after_gives_a_bounded_wait_or_none(header):
         f"https://user:{KEY}@h/",
         f"Authorization: Bearer {KEY}",
         f"{{'x-api-key': '{KEY}'}}",
-        f"Illegal header value b'Bearer {KEY}\\n'",
+        f"Illegal header value b'{KEY}\\n'",
         f"Incorrect API key provided: sk-{KEY}.",
     ],
 )

@@ -1,14 +1,19 @@
 """Resize, suspend and resume, decided by hand and carried out by a real pool."""
 
 import asyncio
+import os
+import signal
 
 import pytest
 
 from tangram_prefect import Elastic, Pool, Sandbox
+from tangram_prefect.owner import stat_fields
 from tangram_prefect.scheduling.events import Resize, Resume, Suspend
 
 from ..support.needs import need_two_cores
 from ..support.observe import soon
+
+UNTIL_GO = "touch started; until [ -e go ]; do sleep 0.01; done"
 
 
 @pytest.fixture
@@ -46,9 +51,8 @@ async def test_a_running_command_follows_a_resize(pool, backend, rows):
 
 
 async def test_the_timeout_clock_stops_while_a_command_is_suspended(pool, backend, rows):
-    script = "touch started; until [ -e go ]; do sleep 0.01; done"
     async with Sandbox(backend=backend) as box:
-        command = asyncio.ensure_future(box.exec(script, timeout=1.5))
+        command = asyncio.ensure_future(box.exec(UNTIL_GO, timeout=1.5))
         await until_file(box, "started")
         decide(pool, Suspend)
         await soon(lambda: rows(table="grant_changes"))
@@ -60,3 +64,28 @@ async def test_the_timeout_clock_stops_while_a_command_is_suspended(pool, backen
     (row,) = rows()
     assert row["cpu_seconds_held"] <= row["exec_s"] - 1.5
     assert [row["decision"] for row in rows(table="grant_changes")] == ["suspend", "resume"]
+
+
+async def test_what_a_command_left_running_goes_on_if_it_dies_while_suspended(pool, tmp_path):
+    script = f"({UNTIL_GO}; touch woke) & echo $$ > {tmp_path}/leader; touch ready; wait"
+    async with Sandbox(backend="process") as box:
+        command = asyncio.ensure_future(box.exec(script))
+        await until_file(box, "ready")
+        leader = int((tmp_path / "leader").read_text())
+        decide(pool, Suspend)
+        await soon(lambda: stat_fields(leader)[0] == "T")
+        os.kill(leader, signal.SIGKILL)
+        await command
+        await box.write("go", "")
+        assert await until_file(box, "woke") == b""
+
+
+async def test_a_shell_with_job_control_does_not_notice_a_suspension(pool, backend):
+    async with Sandbox(backend=backend) as box:
+        command = asyncio.ensure_future(box.exec(f"set -m; sh -c '{UNTIL_GO}'; echo $?"))
+        await until_file(box, "started")
+        for decision in (Suspend, lambda action: Resume(action, pool._spec.cores[:1])):
+            decide(pool, decision)
+            await asyncio.sleep(0.05)
+        await box.write("go", "")
+        assert (await command).stdout == "0\n"

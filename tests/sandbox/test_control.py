@@ -89,7 +89,10 @@ async def test_warm_sandboxes_give_way_to_whoever_needs_their_memory(scheduler):
 async def test_status_shows_who_holds_what_and_what_waits_and_why(own_home):
     with Pool(cpus=1, memory="64MiB"):
         box = await Sandbox.create(**SMALL)
-        work = [asyncio.ensure_future(box.exec("sleep 100", name="[red]nap")) for _ in range(3)]
+        work = [
+            asyncio.ensure_future(box.exec("sleep 100", name="[red]nap", verifier=True))
+            for _ in range(3)
+        ]
         work.append(asyncio.ensure_future(Sandbox.create(**SMALL)))
         await asyncio.sleep(0.01)
         shown = await asyncio.to_thread(tangram, "status")

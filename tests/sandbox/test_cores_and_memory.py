@@ -87,12 +87,12 @@ def test_a_sandbox_larger_than_the_pool_is_refused():
         pass
 
 
-def test_load_on_the_pool_never_causes_a_timeout(rows):
+def test_queueing_never_counts_towards_a_timeout(rows):
     async def crowd():
         async with Sandbox(backend="process") as box:
             long = box.exec("sleep 2")
             return await asyncio.gather(long, box.exec("true", timeout=1.5))
 
-    with Pool(cpus=1):
+    with Pool(cpus=1, scheduler="paper"):
         assert [result.status for result in asyncio.run(crowd())] == ["exited", "exited"]
     assert rows()[1]["queue_s"] > 1.5

@@ -52,7 +52,7 @@ class Bench:
         return self.submit(memory=memory, is_sandbox=True, **fields)
 
     def command(self, cpu=1, **fields):
-        return self.submit(cpu, **{"sandbox": "box", "node": "a", **fields})
+        return self.submit(cpu, **{"sandbox": f"box{len(self.requests)}", "node": "a", **fields})
 
     def cores(self, request_id):
         return len(self.running[request_id].cores) if request_id in self.running else 0

@@ -238,3 +238,37 @@ def test_max_wait_puts_long_waits_ahead_of_the_ranking(max_wait, all_ran):
     assert not any(map(bench.cores, old))
     bench.advance(1.01)
     assert all(map(bench.cores, old)) == all_ran
+
+
+@pytest.mark.parametrize("objective", ["act", "step"])
+def test_suspended_functions_that_hold_every_slot_still_end_and_block_no_verifier(objective):
+    bench = adaptive(2, objective=objective)
+    left = {bench.submit(1, name="score"): 3.0 for _ in range(3)}
+    functions = set(left)
+    bench.advance(2)
+    left[verifier := bench.command(verifier=True, name="verify")] = 1.0
+    while (functions | {verifier}) & set(left):
+        assert bench.now < 200
+        while len(set(left) - functions - {verifier}) < 3:
+            left[bench.command(name="shell")] = 0.3
+        bench.advance(0.05)
+        for each in list(left):
+            left[each] -= 0.05 * bench.cores(each)
+            if left[each] <= 1e-9 and bench.cores(each):
+                del left[each]
+                bench.end(each)
+
+
+@pytest.mark.parametrize("suspended_before", [False, True])
+def test_a_server_runs_on_while_a_later_command_in_its_sandbox_does(suspended_before):
+    bench = adaptive(2)
+    server = bench.command(sandbox="shared")
+    bench.advance(30)
+    rivals = [bench.command() for _ in range(2 * suspended_before)]
+    bench.advance(1)
+    assert bench.cores(server) != suspended_before
+    client = bench.command(sandbox="shared", verifier=True)
+    for _ in range(4):
+        rivals.append(bench.command(verifier=True))
+        bench.advance(1)
+        assert bench.cores(server) == bench.cores(client) == 1

@@ -5,6 +5,7 @@ from random import Random
 import pytest
 
 from tangram_prefect.scheduling.quotas import ApiLimit, Pushback, Rate
+from tangram_prefect.scheduling.settlement import Settlement
 
 from .bench import Bench
 
@@ -101,7 +102,7 @@ def test_all_of_an_apis_limits_hold_at_once():
 def test_the_true_cost_replaces_the_estimate(true_cost, fits):
     bench = bench_with(rates=(Rate(1000, 60),))
     bench.check = lambda: None
-    bench.end(call(bench, 500), units={"x": true_cost})
+    bench.end(call(bench, 500), settled=Settlement(units={"x": true_cost}))
     assert call(bench, fits) in bench.running and call(bench) in bench.waiting
 
 
@@ -119,3 +120,19 @@ def test_pushback_pauses_the_whole_api_and_backs_off_with_jitter(status):
         current = following
         bench.advance(0.01)
     assert pauses == pytest.approx([7, 1, 2.2], abs=0.08)
+
+
+def test_a_passing_refusal_leaves_a_days_quota_whole_and_cuts_no_limit_to_nothing():
+    bench = bench_with(rates=(Rate(100, 86400),), requests=(Rate(30, 60),))
+    for each in [call(bench) for _ in range(8)]:
+        bench.end(each, pushback=Pushback(429, 1))
+    assert [meter.allowed for meter in bench.scheduler.ledger.quotas["x"].meters] == [100, 14]
+
+
+def test_tokens_count_though_calls_name_no_amount():
+    bench = bench_with(tokens=(Rate(2500, 60),), requests=(Rate(100, 60),))
+    bench.end(call(bench), settled=Settlement(tokens_of={"x": 800}))
+    for _ in range(5):
+        call(bench)
+    bench.advance(5)
+    assert len(bench.running) == 2

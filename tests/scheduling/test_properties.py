@@ -44,6 +44,7 @@ def random_command(rng):
     return {
         "cpu": rng.choice([1, 1, 1, 2, 4, Elastic(1, 4), Elastic(2, 8, counts=(2, 8)), bumpy]),
         "name": rng.choice("abc"),
+        "sandbox": rng.choice("abcdefgh"),
         "verifier": rng.random() < 0.3,
     }
 

@@ -52,7 +52,7 @@ class Device:
         self._adopted: set[str] = set()
         # Bytes that evictions from our helper failed to free.
         self._leaked = 0
-        self._moving = asyncio.Lock()
+        self._moving, self._computing = asyncio.Lock(), asyncio.Lock()
 
     @property
     def resident(self) -> tuple[str, ...]:
@@ -84,14 +84,12 @@ class Device:
 
     async def run(self, service: TorchService, items: Sequence[Any]) -> list[Any]:
         """Out of memory, it evicts the idle and then halves the batch before it gives up."""
-        await self.restore(service)
-        assert self._helper is not None
         try:
-            packed, timeout = pickle.dumps(items), service.config.timeout
-            outputs: list[Any] = await self._helper.ask(
-                "run", service.name, packed, timeout=timeout
-            )
-            return outputs
+            # One at a time, so that neither a wait nor another's crash counts against a batch.
+            async with self._computing:
+                await self.restore(service)
+                packed, timeout = pickle.dumps(items), service.config.timeout
+                return list(await self.warm_up().ask("run", service.name, packed, timeout=timeout))
         except OutOfMemoryError:
             if await self.evict_idle():
                 return await self.run(service, items)

@@ -59,9 +59,7 @@ class Helper:
     def do_evict(self, name: str) -> int:
         """Returns the bytes that this really freed."""
         self._resident.discard(name)
-        before = self.do_measure()
-        self._buffers[name].empty()
-        return before - self.do_measure()
+        return self._buffers[name].empty()
 
     def do_measure(self) -> int:
         """The bytes that are really in use on the device."""

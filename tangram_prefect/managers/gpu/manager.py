@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -28,6 +29,8 @@ T = TypeVar("T")
 SHARE_OF_FREE_MEMORY = 0.85
 # Until a restore has been timed.
 ASSUMED_BYTES_PER_SECOND = 10e9
+# Restarting a device costs about this much, so a cancelled batch gets as long to end by itself.
+GRACE_SECONDS = 5.0
 
 
 class GpuManager:
@@ -44,7 +47,8 @@ class GpuManager:
         self._gpus: dict[int, Gpu] = {}
         self._batcher = Batcher()
         self._loader: Helper | None = None
-        self._pending: dict[int, int] = {}
+        self._pending: Counter[int] = Counter()
+        self._abandoned: Counter[tuple[str, int]] = Counter()
         self._stopping = False
 
     async def open(
@@ -116,9 +120,26 @@ class GpuManager:
         with self._using(name, numbers):
             if isinstance(service, VllmService):
                 await to_the_end(self._prepare(name, devices))
-                return await to_the_end(service.run(items))
+                return await service.run(items)
             run = partial(_run_on_replicas, service, devices)
-            return await to_the_end(self._batcher.run((name, *numbers), batch_size, items, run))
+            batch = asyncio.ensure_future(
+                self._batcher.run((name, *numbers), batch_size, items, run)
+            )
+            try:
+                return await asyncio.shield(batch)
+            except asyncio.CancelledError:
+                await to_the_end(self._abandon(batch, name, devices))
+                raise
+
+    async def _abandon(self, batch: asyncio.Future[Any], name: str, devices: list[Device]) -> None:
+        """Let a batch end; or if it takes long and nobody wants it, end its devices' processes."""
+        self._abandoned[key := (name, devices[0].number)] += 1
+        while not (await asyncio.wait([batch], timeout=GRACE_SECONDS))[0]:
+            if self._abandoned[key] == devices[0].in_use[name]:
+                for device in devices:
+                    device.kill()
+        self._abandoned[key] -= 1
+        await asyncio.gather(batch, return_exceptions=True)
 
     def stop(self) -> None:
         """Make whatever is under way fail at once."""
@@ -214,7 +235,7 @@ class GpuManager:
         names = [name] if name else []
         for number in numbers:
             self.devices[number].in_use.update(names)
-            self._pending[number] = self._pending.get(number, 0) + 1
+            self._pending[number] += 1
         try:
             yield
         finally:

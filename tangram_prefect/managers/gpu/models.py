@@ -27,6 +27,12 @@ def run_batch(module: Any, items: Sequence[Any], device: torch.device) -> list[A
             outputs = module.serve(items, device)
         else:
             outputs = module(torch.as_tensor(items, device=device))
+    # A dict or a tuple of tensors has a length too, and its parts would pass for outputs.
+    if not isinstance(outputs, torch.Tensor | list if hasattr(module, "serve") else torch.Tensor):
+        raise TypeError(
+            f"the service gave a {type(outputs).__name__}; `forward` must give a tensor with a row "
+            "for each item, and `serve` that or a list"
+        )
     plain = [_plain(output) for output in _plain(outputs)]
     if len(plain) != len(items):
         raise ValueError(f"the service gave {len(plain)} outputs for {len(items)} items")

@@ -3,7 +3,8 @@
 import asyncio
 import json
 import os
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from ...errors import ConfigError, InfrastructureError
@@ -11,6 +12,7 @@ from ...redaction import redact
 from .config import ServiceConfig
 
 _POLL_SECONDS = 0.05
+_REQUEST_GAUGES = re.compile(r"^vllm:num_requests_(?:running|waiting)(?:\{.*\})? ([0-9.]+)", re.M)
 
 
 class VllmService:
@@ -27,6 +29,9 @@ class VllmService:
         self.residue = dict.fromkeys(config.gpus, 0)
         self._used = used
         self._switching = asyncio.Lock()
+        self._in_flight = asyncio.Semaphore(config.max_batch * len(config.gpus))
+        # It may still be working on a request that we gave up on.
+        self._may_be_busy = False
         self._key = os.environ.get(config.key_variable, "").strip()
         self._client = httpx.AsyncClient(
             base_url=(config.vllm or "").rstrip("/").removesuffix("/v1"),
@@ -62,9 +67,17 @@ class VllmService:
             self.is_ready = True
 
     async def run(self, items: Sequence[Any]) -> list[Any]:
-        """Every request has ended when this returns, so that none is in flight at a sleep."""
-        posts = (self._request("POST", self.config.route, json.dumps(item)) for item in items)
-        replies = await asyncio.gather(*posts, return_exceptions=True)
+        """Every request has ended, or been dropped, when this returns."""
+
+        async def post(item: Any) -> Any:
+            async with self._in_flight:
+                try:
+                    return await self._request("POST", self.config.route, json.dumps(item))
+                except (InfrastructureError, asyncio.CancelledError):
+                    self._may_be_busy = True
+                    raise
+
+        replies = await asyncio.gather(*map(post, items), return_exceptions=True)
         for reply in replies:
             if isinstance(reply, BaseException):
                 raise reply
@@ -74,6 +87,9 @@ class VllmService:
         await self._client.aclose()
 
     async def _sleep(self) -> None:
+        if self._may_be_busy:
+            await self._until(self._is_idle, "finish its requests")
+            self._may_be_busy = False
         was_ready, self.is_ready = self.is_ready, False
         before = {device: self._used(device) for device in self.residue}
         await self._switch(asleep=True)
@@ -83,15 +99,25 @@ class VllmService:
                 self.residue[device] = min(self.size, max(0, self.size - (used - after)))
 
     async def _switch(self, asleep: bool) -> None:
-        if await self._is_sleeping() == asleep:
+        async def has_switched() -> bool:
+            return await self._is_sleeping() == asleep
+
+        if await has_switched():
             return
         await self._request("POST", "/sleep?level=1" if asleep else "/wake_up")
         # Some versions answer before they have finished.
+        await self._until(has_switched, "fall asleep" if asleep else "wake up")
+
+    async def _until(self, condition: Callable[[], Awaitable[bool]], what: str) -> None:
         deadline = asyncio.get_running_loop().time() + self.config.timeout
-        while await self._is_sleeping() != asleep:
+        while not await condition():
             if asyncio.get_running_loop().time() > deadline:
-                raise self._fault(f"it did not {'fall asleep' if asleep else 'wake up'}")
+                raise self._fault(f"it did not {what}")
             await asyncio.sleep(_POLL_SECONDS)
+
+    async def _is_idle(self) -> bool:
+        metrics = await self._request("GET", "/metrics", as_json=False)
+        return not any(map(float, _REQUEST_GAUGES.findall(metrics)))
 
     async def _is_sleeping(self) -> bool:
         reply = await self._request("GET", "/is_sleeping")
@@ -99,14 +125,16 @@ class VllmService:
             raise self._fault("/is_sleeping did not say whether it sleeps")
         return bool(reply["is_sleeping"])
 
-    async def _request(self, method: str, route: str, body: str | None = None) -> Any:
+    async def _request(
+        self, method: str, route: str, body: str | None = None, as_json: bool = True
+    ) -> Any:
         import httpx
 
         headers = {"Content-Type": "application/json"} if body else {}
         try:
             response = await self._client.request(method, route, content=body, headers=headers)
             if response.is_success:
-                return response.json() if response.content else None
+                return response.json() if as_json and response.content else response.text
         except (httpx.HTTPError, ValueError) as error:
             raise self._fault(f"{route}: {error!r}") from None
         fault = self._fault(f"{route} answered {response.status_code}: {response.text[:2000]}")

@@ -25,6 +25,8 @@ except ImportError:
 ALIGNMENT = 512
 # A multiple of every usual page size.
 GRAIN = 2**16
+# CUDA's allocator packs small buffers into segments of up to this size, which go back only whole.
+SHARED_SEGMENT = 20 * 2**20
 
 
 def flatten(module: torch.nn.Module, path: str) -> tuple[int, bytes]:
@@ -69,8 +71,8 @@ class Buffer(Protocol):
     def fill(self) -> None:
         """Copy the weights in from the host."""
 
-    def empty(self) -> None:
-        """Give the memory back. Views of it stay valid for the next fill."""
+    def empty(self) -> int:
+        """Give the memory back, and say how much really went. Views stay valid."""
 
 
 class CpuBuffer:
@@ -84,8 +86,9 @@ class CpuBuffer:
     def fill(self) -> None:
         self.tensor.copy_(self._host)
 
-    def empty(self) -> None:
+    def empty(self) -> int:
         self._pages.madvise(mmap.MADV_DONTNEED)
+        return len(self._pages) - self.bytes_in_memory()
 
     def bytes_in_memory(self) -> int:
         """As the kernel counts them."""
@@ -99,21 +102,26 @@ class CpuBuffer:
 class CudaBuffer:
     def __init__(self, host: torch.Tensor) -> None:
         self._host = host
+        # First, since a failure after registering would leave the host's pages locked.
+        self.tensor = torch.empty(host.nbytes, dtype=torch.uint8, device="cuda")
         runtime: Any = torch.cuda.cudart()
         torch.cuda.check_error(runtime.cudaHostRegister(host.data_ptr(), host.nbytes, 0))
         # A stream of its own lets a restore overlap the batch that is running.
         self._stream = torch.cuda.Stream()
-        self.tensor = torch.empty(host.nbytes, dtype=torch.uint8, device="cuda")
 
     def fill(self) -> None:
-        self.tensor.untyped_storage().resize_(self._host.nbytes)
+        # On the batch's stream, the allocator could hand us memory that queued kernels still use.
         with torch.cuda.stream(self._stream):
+            self.tensor.untyped_storage().resize_(self._host.nbytes)
             self.tensor.copy_(self._host, non_blocking=True)
         self._stream.synchronize()
 
-    def empty(self) -> None:
+    def empty(self) -> int:
+        torch.cuda.empty_cache()
+        reserved = torch.cuda.memory_reserved()
         self.tensor.untyped_storage().resize_(0)
         torch.cuda.empty_cache()
+        return reserved - torch.cuda.memory_reserved() + SHARED_SEGMENT
 
 
 def make_buffer(path: str, device: torch.device) -> Buffer:

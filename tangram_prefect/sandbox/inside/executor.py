@@ -43,7 +43,7 @@ class Executor:
         self.jobs: dict[int, Job] = {}
         self.transfers: dict[str, Any] = {}
         self.inbox = bytearray()
-        self.least_free = 0
+        self.least_free = self.last_pause = 0
         self.null = os.open(os.devnull, os.O_RDONLY)
         self.woken, wake = os.pipe()
         os.set_blocking(wake, False)
@@ -142,11 +142,14 @@ class Executor:
 
     def do_pause(self, serial: int, target: int, paused: bool) -> None:
         """Stop or continue one command's processes, or with a target of 0, all."""
-        families = [
-            Family(job.pid, target, serial) for job in self.jobs.values() if job.serial == target
-        ]
-        for family in families if target else [Family()]:
+        families = [] if target else [Family()]
+        for job in self.jobs.values():
+            if job.serial == target:
+                job.suspended = paused
+                families.append(Family(job.pid, target, serial))
+        for family in families:
             (family.freeze if paused else family.thaw)()
+        self.last_pause = serial
 
     def do_pin(self, serial: int, cores: list[int]) -> None:
         if LINUX:
@@ -231,6 +234,9 @@ class Executor:
             self.finish(job, status, cpu, leftovers)
 
     def finish(self, job: Job, status: int, cpu: float, flags: int) -> None:
+        if job.suspended:
+            # It ended just as it was stopped, and nobody else would wake what it left running.
+            Family(job.pid, job.serial, self.last_pause).thaw()
         if job.stdin:
             job.stdin.close()
         (stdout, cut_stdout), (stderr, cut_stderr) = (each.finish() for each in job.outputs)

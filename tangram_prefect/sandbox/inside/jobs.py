@@ -107,5 +107,6 @@ class Job:
         self.serial = serial
         self.pid = 0
         self.killed = False
+        self.suspended = False
         self.stdin: Input | None = None
         self.outputs: list[Output] = []

@@ -98,11 +98,12 @@ class Family:
             fresh = self.members() - stopped
             if not fresh:
                 return stopped
-            _send(fresh, signal.SIGSTOP)
+            # Parents first, and last to go on, or a shell with job control sees its child stop.
+            _send(sorted(fresh), signal.SIGSTOP)
             stopped |= fresh
 
     def thaw(self) -> None:
-        _send(self.members(), signal.SIGCONT)
+        _send(sorted(self.members(), reverse=True), signal.SIGCONT)
 
     def kill(self) -> None:
         """Return once they are all dead. If that never happens, the host destroys the sandbox."""
@@ -166,7 +167,7 @@ def _read_proc(pid: int, name: str) -> bytes:
         return b""
 
 
-def _send(pids: set[int], number: int) -> None:
+def _send(pids: set[int] | list[int], number: int) -> None:
     for pid in pids:
         try:
             os.kill(pid, number)

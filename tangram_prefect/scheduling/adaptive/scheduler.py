@@ -212,7 +212,7 @@ class AdaptiveScheduler(PaperScheduler):
         for node, board in self._stirred.items():
             # Changes come before starts, since they free the cores for those.
             decisions[:0] = board.conclude(now)
-            self._due[node] = board.next_due(others_wait=self._line.is_short_of(CPU))
+            self._due[node] = board.next_due(self._line.is_short_of(CPU), now)
         self._stirred.clear()
         decisions += self._desk.prefetches(now)
 

@@ -4,7 +4,7 @@ from operator import attrgetter
 
 from ..cores import CoreMap
 from ..events import Decision, Resize, Resume, Suspend
-from .job import Job, Rank
+from .job import Job
 from .lending import Lender
 from .ranking import Ranking
 
@@ -25,13 +25,15 @@ class Seating:
         # Each guest, and the firm job whose core it shares.
         self.guests: dict[Job, Job] = {}
 
-    def victims_for(self, need: int, rank: Rank | None) -> list[Job] | None:
-        """Whom to suspend for `need` cores, or None if too few rank behind `rank`."""
-        missing = need - self.cores.free - self.lender.lent
+    def victims_for(self, job: Job, regardless: bool = False) -> list[Job] | None:
+        """Whom to suspend for a job, or None if too few rank behind it."""
+        missing = job.need - self.cores.free - self.lender.lent
         if missing <= 0:
             return []
         behind = [
-            job for job in self.yielding if not job.unannounced and (not rank or job.rank > rank)
+            other
+            for other in self.yielding
+            if not other.unannounced and (regardless or other.rank > job.rank)
         ]
         if missing == 1:
             return [max(behind, key=_rank)] if behind else None
@@ -56,6 +58,12 @@ class Seating:
         (self._firm if job.firm else self.yielding)[job] = None
         self.firm_cores += len(job.own) if job.firm else 0
         self.changed[job] = reason
+
+    def make_firm(self, job: Job) -> None:
+        job.firm = True
+        if job.own:
+            self._firm[job] = self.yielding.pop(job)
+            self.firm_cores += len(job.own)
 
     def unseat(self, job: Job, reason: str) -> None:
         if host := self.guests.pop(job, None):

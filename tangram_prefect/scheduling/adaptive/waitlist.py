@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import count
 
-from .job import Job, Rank
+from .job import Job, Rank, Tier
 
 Entry = tuple[Rank, int, Job]
 
@@ -34,6 +34,14 @@ class Waitlist:
         self._entries[job] = entry = job.rank, next(self._serials), job
         lane = job.need, job.firm, job.is_function and not job.workers, job.level == 0
         heapq.heappush(self._heaps.setdefault(lane, []), entry)
+
+    def favour(self, job: Job, tier: Tier, work: float, now: float) -> None:
+        """Put a job last in a tier, for so much of its work."""
+        if not (job.favour and job.favour[0] <= tier):
+            job.rank = job.favour = tier, now, next(self._serials)
+            job.favoured_until = job.work + work
+            if job in self:
+                self.put(job)
 
     def discard(self, job: Job) -> None:
         self._entries.pop(job, None)
