@@ -45,6 +45,8 @@ async def deep_search_step(
     """Answer each question from the pages found, and have the pool's `judge` score the answer."""
 
     async def attempt(task: Question, trajectory: Trajectory) -> float:
+        if not task.answer:
+            raise ValueError("the question has no answer to judge against")
         notes: dict[str, str] = {}
         answer = ""
         for _ in range(turns):

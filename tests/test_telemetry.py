@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import duckdb
 import pytest
 
 from tangram_prefect import Pool, Sandbox, rl_step, trajectory
@@ -117,3 +118,12 @@ def test_the_shipped_questions_run_in_the_plain_shell(own_home, question):
 def test_every_column_is_documented():
     manual = (ROOT / "docs" / "telemetry.md").read_text()
     assert [c for columns in TABLES.values() for c in columns if f"`{c}`" not in manual] == []
+
+
+def test_rows_stored_before_a_column_existed_open_with_it_null(own_home):
+    folder = table_folder(own_home, "actions")
+    folder.mkdir(parents=True)
+    duckdb.sql("SELECT 'a' AS action_id, 1.5 AS act_s").write_parquet(str(folder / "x-1.parquet"))
+    (folder / "x-2.jsonl").write_text('{"action_id": "b", "act_s": 2.5}\n')
+    rows = query("SELECT act_s, suspended_s FROM actions ORDER BY 1")
+    assert rows == [{"act_s": 1.5, "suspended_s": None}, {"act_s": 2.5, "suspended_s": None}]

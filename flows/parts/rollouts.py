@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from tangram_prefect import ConfigError, Trajectory, trajectory
 
@@ -18,7 +18,7 @@ POOL = os.environ.get("TANGRAM_POOL") or Path(__file__).parents[2] / "blocks" / 
 
 
 class Question(BaseModel):
-    question: str
+    question: str = Field(min_length=1)
     answer: str = ""
     domain: str = ""
 

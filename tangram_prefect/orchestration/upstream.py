@@ -9,9 +9,8 @@ from prefect.utilities.annotations import BaseAnnotation, quote
 from prefect.utilities.collections import StopVisiting, visit_collection
 from prefect.utilities.engine import resolve_to_final_result
 
+from ..pool.pickling import SCALARS
 from .futures import until_done
-
-_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 
 
 def find_upstream(values: Iterable[Any]) -> list[Any]:
@@ -25,7 +24,7 @@ def find_upstream(values: Iterable[Any]) -> list[Any]:
             raise StopVisiting
 
     for value in values:
-        if type(value) not in _SCALARS:
+        if type(value) not in SCALARS:
             visit_collection(value, note, context={})
     return found
 

@@ -10,13 +10,13 @@ from weakref import WeakKeyDictionary
 
 import cloudpickle
 
-_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
+SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 
 _last_pickle: WeakKeyDictionary[FunctionType, tuple[list[object], bytes]] = WeakKeyDictionary()
 
 
 def dump_arguments(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bytes:
-    plain = _SCALARS.issuperset(map(type, (*args, *kwargs.values())))
+    plain = SCALARS.issuperset(map(type, (*args, *kwargs.values())))
     pickled: bytes = (pickle if plain else cloudpickle).dumps((args, kwargs))
     return pickled
 
@@ -55,7 +55,7 @@ def _names(code: CodeType) -> tuple[str, ...]:
 
 def _cannot_change(value: object) -> bool:
     """Whether its pickle is its own value, or a name that the worker imports."""
-    if type(value) in _SCALARS or isinstance(value, ModuleType):
+    if type(value) in SCALARS or isinstance(value, ModuleType):
         return True
     if not isinstance(value, FunctionType | type) or value.__module__ == "__main__":
         return False

@@ -32,6 +32,9 @@ PathLike = str | os.PathLike[str]
 DEFAULT_TIMEOUT = 600.0
 MAX_WARM = 10_000
 
+# Its memory is set on each request: in a spec, it would count as an action's.
+_SANDBOX = ActionSpec("sandbox", Needs(), preemptible=False)
+
 
 class Sandbox:
     """Keeps files and processes from command to command, and holds cores only while one runs.
@@ -280,7 +283,7 @@ class Sandbox:
         return sandbox
 
     def _request(self) -> Request:
-        request = new_request(_command_spec("sandbox", 1, False, False, ()))
+        request = new_request(_SANDBOX)
         request.needs = Needs(memory=self._reserved)
         request.is_sandbox, request.later_memory = True, declared_memory_sizes()
         return request

@@ -1,7 +1,7 @@
 """Keeps a sandbox on its commands' cores, and between commands, behind everyone else."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from ..errors import InfrastructureError
 from .backend import Enclosure
@@ -12,7 +12,7 @@ _ANSWER_SECONDS = 10
 class Placement:
     def __init__(self, box: Enclosure) -> None:
         self._box = box
-        self._current: object = None
+        self._current: tuple[Collection[int], bool] | None = None
         self._lock = asyncio.Lock()
         self.granted: dict[str, Iterable[int]] = {}
         self.has_leftovers = False
@@ -40,7 +40,7 @@ class Placement:
             self._current = wanted
 
     def _is_low_priority(self) -> bool:
-        return isinstance(self._current, tuple) and self._current[1]
+        return self._current is not None and self._current[1]
 
     async def _raise_if_dying(self) -> None:
         """A container's cgroup goes before its connection does."""

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.shared_gpus import GpuSimulation, System, arrivals, dedicated, figures
 from tangram_prefect.scheduling.chunks import free_chunks
 from tangram_prefect.scheduling.events import Prefetch
 from tangram_prefect.scheduling.gpus import ChunkTable, GpuBook
@@ -135,3 +136,10 @@ def test_no_device_is_granted_twice_and_every_request_resolves(scheduler):
             assert bench.running or bench.wakes, f"seed {seed}: {bench.waiting} are stuck"
             bench.end(rng.choice(list(bench.running))) if bench.running else bench.advance(3)
         assert bench.submit(gpus=len(bench.nodes["a"].devices)) in bench.running
+
+
+def test_ten_bursty_services_do_as_well_on_a_quarter_of_the_gpus():
+    requests = arrivals(seed=3, seconds=300)
+    act, waiting_for_restores = figures(GpuSimulation(System("adaptive", 10)).run(requests))
+    assert act <= figures(*dedicated(requests, "adaptive"))[0] and waiting_for_restores < 0.1
+    assert act < figures(GpuSimulation(System("paper", 10, kept=1)).run(requests))[0]
