@@ -19,7 +19,7 @@ QUICK_SECONDS = 0.1
 # Past this many calls at once, a window's allowance is spread over this part of a second, so that
 # a refusal comes back before many more have gone out.
 BURST_CALLS = 10
-SPREAD = 0.8
+SPREAD = 0.4
 FIRST_BACKOFF_SECONDS = 0.5
 LONGEST_BACKOFF_SECONDS = 60.0
 JITTER = 0.2
