@@ -3,7 +3,7 @@
 import asyncio
 import os
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context, copy_context
@@ -190,3 +190,13 @@ async def to_the_end(work: Awaitable[T]) -> T:
         if not future.cancelled():
             future.exception()
         raise
+
+
+async def gather_all(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `gather`, but a failure is raised only when the rest have ended too."""
+    results = []
+    for result in await asyncio.gather(*work, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+        results.append(result)
+    return results

@@ -1,14 +1,45 @@
-"""Child processes of the pool: waiting for one, and pinning or signalling its whole tree."""
+"""Child processes of the pool: starting one, waiting for it, and pinning or signalling its tree."""
 
 import asyncio
 import os
+import socket
 import subprocess
-from collections.abc import Collection, Iterator
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from ..errors import InfrastructureError
 from ..loops import in_thread
 from ..owner import stat_fields
+
+
+def start_child(
+    title: str, program: str, arguments: Iterable[str], env: Mapping[str, str]
+) -> tuple[subprocess.Popen[bytes], socket.socket, int]:
+    """A Python process, our end of a socket to it, and a lifeline whose closing kills it.
+
+    Its first two arguments are its own ends of those.
+    """
+    ours, theirs = socket.socketpair()
+    watched, lifeline = os.pipe()
+    passed = theirs.fileno(), watched
+    try:
+        process = subprocess.Popen(
+            [sys.executable, "-c", program, *map(str, passed), *arguments],
+            stdin=subprocess.DEVNULL,
+            env={**os.environ, **env},
+            pass_fds=passed,
+            start_new_session=True,
+        )
+    except OSError as error:
+        ours.close()
+        os.close(lifeline)
+        raise InfrastructureError(f"could not start {title}: {error}") from error
+    finally:
+        theirs.close()
+        os.close(watched)
+    return process, ours, lifeline
 
 
 async def wait_for_exit(process: subprocess.Popen[bytes]) -> int:

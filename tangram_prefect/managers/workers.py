@@ -4,8 +4,6 @@ import asyncio
 import os
 import pickle
 import signal
-import socket
-import subprocess
 import sys
 from collections.abc import Callable, Collection, Mapping
 
@@ -13,7 +11,7 @@ from ..errors import InfrastructureError
 from ..loops import to_the_end
 from ..scheduling.resources import Grant
 from .clock import TimeoutClock
-from .processes import is_running, pin_tree, signal_tree, wait_for_exit
+from .processes import is_running, pin_tree, signal_tree, start_child, wait_for_exit
 from .worker_wire import LENGTH, LOGGED, RETURNED, STARTED, Call, CallResult, LogLine, frame_call
 
 _LAUNCH = (
@@ -33,24 +31,9 @@ class Worker(asyncio.Protocol):
         self._reply: asyncio.Future[CallResult | None] | None = None
 
     async def start(self, env: Mapping[str, str]) -> None:
-        ours, theirs = socket.socketpair()
-        watched, self._lifeline = os.pipe()
-        passed = (theirs.fileno(), watched)
-        try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _LAUNCH, *map(str, passed), *map(str, sys.path)],
-                stdin=subprocess.DEVNULL,
-                env={**os.environ, **env},
-                pass_fds=passed,
-                start_new_session=True,
-            )
-        except OSError as error:
-            ours.close()
-            os.close(self._lifeline)
-            raise InfrastructureError(f"could not start a worker process: {error}") from error
-        finally:
-            theirs.close()
-            os.close(watched)
+        self._process, ours, self._lifeline = start_child(
+            "a worker process", _LAUNCH, map(str, sys.path), env
+        )
         loop = asyncio.get_running_loop()
         self._transport, _ = await loop.create_unix_connection(lambda: self, sock=ours)
         # A child that the action forked can keep the socket open after the worker has died.

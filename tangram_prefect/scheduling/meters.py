@@ -55,14 +55,13 @@ class Meter:
         return ceil(calls * self.per_call) if self.per_call and units == calls else units
 
     def admits(self, calls: int, units: int, now: float) -> bool:
-        while self._expiries and self._expiries[0][0] <= now:
-            self._drop(heapq.heappop(self._expiries)[2])
+        self._expire(now)
         wanted = self.amount(calls, units)
         # A call above a learnt limit, but within the declared one, may go alone.
         return self.counted + wanted <= self.allowed or (calls == 1 and not self.counted)
 
     def next_expiry(self, now: float) -> float:
-        self.admits(0, 0, now)
+        self._expire(now)
         while self._expiries and not self._expiries[0][2].amount:
             heapq.heappop(self._expiries)
         return self._expiries[0][0] if self._expiries else inf
@@ -106,11 +105,14 @@ class Meter:
     def lower_to(self, level: float, now: float, is_new_refusal: bool) -> None:
         if is_new_refusal:
             self._floor = max(1.0, DEEPEST_CUT * self.allowed)
+            self._calm_seconds = min(2 * self._calm_seconds, LONGEST_CALM_SECONDS)
         self._learnt = max(self._floor, min(self.allowed, level * SAFETY))
         self.proven = min(self.proven, self.allowed)
-        if is_new_refusal:
-            self._calm_seconds = min(2 * self._calm_seconds, LONGEST_CALM_SECONDS)
         self._raise_at = now + self._calm_seconds
+
+    def _expire(self, now: float) -> None:
+        while self._expiries and self._expiries[0][0] <= now:
+            self._drop(heapq.heappop(self._expiries)[2])
 
     def _count(self, call: str, amount: int) -> None:
         self.counted += amount

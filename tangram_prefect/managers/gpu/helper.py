@@ -5,8 +5,6 @@ import builtins
 import os
 import pickle
 import signal
-import socket
-import subprocess
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,7 +13,7 @@ from typing import Any
 
 from ...errors import InfrastructureError
 from ...loops import to_the_end
-from ..processes import wait_for_exit
+from ..processes import start_child, wait_for_exit
 from ..worker_wire import LENGTH, frame
 
 DONE, RAISED, OUT_OF_MEMORY, WRECKED = range(4)
@@ -40,26 +38,9 @@ class Helper:
         self._title = title
         self._replies: dict[int, asyncio.Future[tuple[int, Any]]] = {}
         self._serials = count()
-        self._socket, theirs = socket.socketpair()
-        watched, self._lifeline = os.pipe()
-        search_path = *map(str, sys.path), os.getcwd()
-        passed = theirs.fileno(), watched
-        try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _LAUNCH, *map(str, passed), device_type, *search_path],
-                stdin=subprocess.DEVNULL,
-                env={**os.environ, **env},
-                pass_fds=passed,
-                start_new_session=True,
-            )
-        except OSError as error:
-            self._socket.close()
-            os.close(self._lifeline)
-            raise InfrastructureError(f"could not start {title}: {error}") from error
-        finally:
-            theirs.close()
-            os.close(watched)
-        self._streams = asyncio.ensure_future(asyncio.open_unix_connection(sock=self._socket))
+        arguments = device_type, *map(str, sys.path), os.getcwd()
+        self._process, ours, self._lifeline = start_child(title, _LAUNCH, arguments, env)
+        self._streams = asyncio.ensure_future(asyncio.open_unix_connection(sock=ours))
         self._life = asyncio.ensure_future(self._live())
 
     async def ask(self, operation: str, *arguments: object, timeout: float | None = None) -> Any:

@@ -3,15 +3,15 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.util import find_spec
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 from ...errors import ConfigError, InfrastructureError
-from ...loops import to_the_end
+from ...loops import gather_all, to_the_end
 from ...scheduling.residency import Residency
 from ...scheduling.resources import ServiceSpec, format_bytes
 from ..cpu import thread_counts
@@ -22,8 +22,6 @@ from .discovery import Gpu, find_gpus, memory_of
 from .helper import Helper
 from .services import TorchService, load_service
 from .vllm import VllmService
-
-T = TypeVar("T")
 
 # The rest of what is free is for CUDA's context and for activations.
 SHARE_OF_FREE_MEMORY = 0.85
@@ -176,7 +174,7 @@ class GpuManager:
         await self._loader.close()
         for service in loaded:
             roomy = (each for each in self.devices.values() if each.budget >= service.size)
-            await _all(device.adopt(service) for device in roomy)
+            await gather_all(device.adopt(service) for device in roomy)
 
     def _check_fits(self, service: Service) -> None:
         budgets = [self.devices[number].budget for number in service.config.gpus]
@@ -200,10 +198,10 @@ class GpuManager:
 
     async def _prepare(self, name: str | None, devices: list[Device]) -> None:
         if name is None:
-            await _all(device.evict_idle() for device in devices)
+            await gather_all(device.evict_idle() for device in devices)
             return
         service = self.services[name]
-        await _all(device.restore(service) for device in devices)
+        await gather_all(device.restore(service) for device in devices)
         if isinstance(service, VllmService) and not service.is_ready:
             await self._wake(service)
 
@@ -260,14 +258,4 @@ async def _run_on_replicas(
     shares = (
         run_share(device, items[n * each : (n + 1) * each]) for n, device in enumerate(devices)
     )
-    return list(chain.from_iterable(await _all(shares)))
-
-
-async def _all(work: Iterable[Awaitable[T]]) -> list[T]:
-    """Like `gather`, but a failure is raised only when the rest have ended too."""
-    results = []
-    for result in await asyncio.gather(*work, return_exceptions=True):
-        if isinstance(result, BaseException):
-            raise result
-        results.append(result)
-    return results
+    return list(chain.from_iterable(await gather_all(shares)))

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from ...errors import ConfigError, InfrastructureError
+from ...loops import gather_all
 from ...redaction import redact
 from .config import ServiceConfig
 
@@ -77,11 +78,7 @@ class VllmService:
                     self._may_be_busy = True
                     raise
 
-        replies = await asyncio.gather(*map(post, items), return_exceptions=True)
-        for reply in replies:
-            if isinstance(reply, BaseException):
-                raise reply
-        return replies
+        return await gather_all(map(post, items))
 
     async def close(self) -> None:
         await self._client.aclose()
