@@ -2,9 +2,11 @@
 
 import asyncio
 import os
+import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +14,9 @@ from pathlib import Path
 from ..errors import InfrastructureError
 from ..loops import in_thread
 from ..owner import stat_fields
+
+# The pool's loop waits no longer than this for a tree to stop in order.
+STOP_SECONDS = 0.2
 
 
 def start_child(
@@ -71,9 +76,30 @@ def signal_tree(pid: int, signal_number: int) -> list[int]:
     """Signal a session leader, its group and its descendants, and return the last."""
     tree = list(tree_of(pid))
     for target in (-pid, *tree):
-        with suppress(ProcessLookupError, PermissionError):
-            os.kill(target, signal_number)
+        _send(target, signal_number)
     return tree
+
+
+def suspend_tree(pid: int) -> None:
+    """A shell with job control would see its child stop, unless it has stopped first itself."""
+    deadline = time.monotonic() + STOP_SECONDS
+    _send(-pid, signal.SIGSTOP)
+    for process in tree_of(pid):
+        fields = stat_fields(process)
+        if fields and int(fields[2]) != pid:
+            while stat_fields(int(fields[1]))[:1] == ["R"] and time.monotonic() < deadline:
+                time.sleep(0.0002)
+            _send(process, signal.SIGSTOP)
+
+
+def resume_tree(pid: int) -> None:
+    for target in reversed([-pid, *tree_of(pid)]):
+        _send(target, signal.SIGCONT)
+
+
+def _send(target: int, signal_number: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.kill(target, signal_number)
 
 
 def is_running(pid: int) -> bool:

@@ -11,7 +11,15 @@ from ..errors import InfrastructureError
 from ..loops import to_the_end
 from ..scheduling.resources import Grant
 from .clock import TimeoutClock
-from .processes import is_running, pin_tree, signal_tree, start_child, wait_for_exit
+from .processes import (
+    is_running,
+    pin_tree,
+    resume_tree,
+    signal_tree,
+    start_child,
+    suspend_tree,
+    wait_for_exit,
+)
 from .worker_wire import LENGTH, LOGGED, RETURNED, STARTED, Call, CallResult, LogLine, frame_call
 
 _LAUNCH = (
@@ -76,11 +84,11 @@ class Worker(asyncio.Protocol):
         if cores == self.cores:
             return
         if not cores:
-            signal_tree(self._process.pid, signal.SIGSTOP)
+            suspend_tree(self._process.pid)
         else:
             pin_tree(self._process.pid, cores)
             if self.cores == ():
-                signal_tree(self._process.pid, signal.SIGCONT)
+                resume_tree(self._process.pid)
         self.cores = cores
 
     async def kill(self) -> None:

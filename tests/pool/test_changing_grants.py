@@ -81,11 +81,14 @@ async def test_what_a_command_left_running_goes_on_if_it_dies_while_suspended(po
 
 
 async def test_a_shell_with_job_control_does_not_notice_a_suspension(pool, backend):
+    # The shell gets its turn to stop long after its busy child, unless we wait for it.
+    busy = "touch started; until [ -e go ]; do :; done"
+    script = f"set -m; (sleep 0.05; renice -n 19 $$ > /dev/null) & sh -c '{busy}'; echo $?"
     async with Sandbox(backend=backend) as box:
-        command = asyncio.ensure_future(box.exec(f"set -m; sh -c '{UNTIL_GO}'; echo $?"))
+        command = asyncio.ensure_future(box.exec(script))
         await until_file(box, "started")
-        for decision in (Suspend, lambda action: Resume(action, pool._spec.cores[:1])):
+        for decision in (Suspend, lambda action: Resume(action, pool._spec.cores[:1])) * 25:
             decide(pool, decision)
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(0.01)
         await box.write("go", "")
         assert (await command).stdout == "0\n"

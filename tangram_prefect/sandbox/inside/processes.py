@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 CANNOT_RUN = 126
+STOP_SECONDS = 5
+CROWD = 64
 # Linux ignores this limit, yet it is inherited through setsid, double forks and `env -i`. So we
 # set it to a command's serial, and later know that command's processes by it.
 RLIMIT_LOCKS = 10
@@ -59,14 +61,19 @@ class Family:
         self._leader, self._mark, self._last_mark = leader, mark, last_mark
 
     def members(self) -> set[int]:
+        return set().union(*self._generations())
+
+    def _generations(self) -> list[set[int]]:
+        """The living members, each in a later set than its parent."""
         if not LINUX:
-            return {-self._leader} if self._leader else set()
+            return [{-self._leader}] if self._leader else []
         children, sessions, dead = _process_table()
-        found = _descendants(children, children.get(os.getpid(), []))
+        everyone = _generations(children, children.get(os.getpid(), []))
+        found: set[int] = set().union(*everyone)
         if self._leader:
             ours = [p for p in found if sessions[p] == self._leader or self._is_marked(p)]
-            found = _descendants(children, ours)
-        return found - dead
+            found = set().union(*_generations(children, ours))
+        return [generation & found - dead for generation in everyone]
 
     def unlinked_bytes(self) -> int:
         """The disk space of files that are deleted but held open, which no listing shows."""
@@ -88,27 +95,39 @@ class Family:
             return bool(limit)
         return not (limit[0].isdigit() and 0 < int(limit[0]) <= self._last_mark) and MARKS_WORK
 
-    def freeze(self) -> set[int]:
-        """Stop processes until no new one appears, so that forking cannot outrun us."""
-        # Most of them at a stroke first, or a thousand busy ones would starve our search.
-        if self._leader or os.getpid() == 1:
-            _send({-(self._leader or 1)}, signal.SIGSTOP)
+    def freeze(self, unnoticed: bool = True) -> set[int]:
+        """Stop processes until no new one appears, so that forking cannot outrun us.
+
+        A shell with job control would see its child stop. So a parent must have stopped, and not
+        merely been signalled, before its children are, and it is the last to go on.
+        """
+        self._stop_most(unnoticed)
+        deadline = time.monotonic() + (STOP_SECONDS if unnoticed else 0)
         stopped: set[int] = set()
         while True:
-            fresh = self.members() - stopped
-            if not fresh:
+            before = len(stopped)
+            for generation in self._generations():
+                _send(generation - stopped, signal.SIGSTOP)
+                _wait_until_still(generation - stopped, deadline)
+                stopped |= generation
+            if len(stopped) == before:
                 return stopped
-            # Parents first, and last to go on, or a shell with job control sees its child stop.
-            _send(sorted(fresh), signal.SIGSTOP)
-            stopped |= fresh
+
+    def _stop_most(self, unnoticed: bool) -> None:
+        """At a stroke, since a thousand busy processes would starve our search for them."""
+        if self._leader:
+            _send({-self._leader}, signal.SIGSTOP)
+        elif os.getpid() == 1 and (not unnoticed or len(_all_pids()) > CROWD):
+            _send({-1}, signal.SIGSTOP)
 
     def thaw(self) -> None:
-        _send(sorted(self.members(), reverse=True), signal.SIGCONT)
+        for generation in reversed(self._generations()):
+            _send(generation, signal.SIGCONT)
 
     def kill(self) -> None:
         """Return once they are all dead. If that never happens, the host destroys the sandbox."""
         while has_children():
-            doomed = self.freeze()
+            doomed = self.freeze(unnoticed=False)
             _send(doomed, signal.SIGKILL)
             if not doomed or not LINUX:
                 return
@@ -138,25 +157,39 @@ def _process_table() -> tuple[dict[int, list[int]], dict[int, int], set[int]]:
     """Each process's children, each one's session, and those that are already dead."""
     children: dict[int, list[int]] = {}
     sessions, dead = {}, set()
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        fields = _read_proc(int(name), "stat").rpartition(b")")[2].split()
+    for pid in _all_pids():
+        fields = _stat(pid)
         if fields:
-            children.setdefault(int(fields[1]), []).append(int(name))
-            sessions[int(name)] = int(fields[3])
+            children.setdefault(int(fields[1]), []).append(pid)
+            sessions[pid] = int(fields[3])
             # A process whose first thread has exited shows as a zombie while the others run.
             if fields[0] in (b"Z", b"X") and int(fields[17]) <= 1:
-                dead.add(int(name))
+                dead.add(pid)
     return children, sessions, dead
 
 
-def _descendants(children: dict[int, list[int]], roots: list[int]) -> set[int]:
-    found, frontier = set(), list(roots)
-    while frontier:
-        pid = frontier.pop()
-        if pid not in found:
-            found.add(pid)
-            frontier += children.get(pid, [])
-    return found
+def _generations(children: dict[int, list[int]], roots: list[int]) -> list[set[int]]:
+    generations, seen, latest = [], set(roots), set(roots)
+    while latest:
+        generations.append(latest)
+        latest = {child for pid in latest for child in children.get(pid, [])} - seen
+        seen |= latest
+    return generations
+
+
+def _wait_until_still(pids: set[int], deadline: float) -> None:
+    """A signal makes a sleeper runnable, and it stays so until it has had a turn and stopped."""
+    for pid in pids:
+        while time.monotonic() < deadline and _stat(pid)[:1] == [b"R"]:
+            time.sleep(0.0002)
+
+
+def _all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def _stat(pid: int) -> list[bytes]:
+    return _read_proc(pid, "stat").rpartition(b")")[2].split()
 
 
 def _read_proc(pid: int, name: str) -> bytes:
@@ -167,7 +200,7 @@ def _read_proc(pid: int, name: str) -> bytes:
         return b""
 
 
-def _send(pids: set[int] | list[int], number: int) -> None:
+def _send(pids: set[int], number: int) -> None:
     for pid in pids:
         try:
             os.kill(pid, number)
