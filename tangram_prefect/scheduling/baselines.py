@@ -22,9 +22,6 @@ class _Baseline(Scheduler):
         cpu = request.needs.cpu
         return allowed_widths(cpu, most)[-1] if isinstance(cpu, Elastic) else cpu
 
-    def _largest_node(self, node: str | None) -> int:
-        return max(book.capacity for book in self.ledger.books_for(node))
-
 
 class FixedScheduler(_Baseline):
     """`fixed-N`: exclusive cores for each action, and N for an elastic one."""
@@ -68,19 +65,32 @@ class ReserveScheduler(_Baseline):
     """
 
     def __init__(self, nodes: Iterable[NodeSpec], apis: Mapping[str, ApiLimit], width: int) -> None:
-        super().__init__(nodes, apis, width)
-        if width > self._largest_node(None):
-            raise ValueError(
-                f"reserve-{width} needs {width} cpus, and the pool has {self._largest_node(None)}"
-            )
         self._reservations: dict[str, _Reservation] = {}
         self._unserved: OrderedDict[str, _Reservation] = OrderedDict()
         self._holder_of: dict[str, str] = {}
+        super().__init__(nodes, apis, width)
+        largest = max((book.capacity for book in self.ledger.nodes.values()), default=width)
+        if width > largest:
+            raise ValueError(f"reserve-{width} needs {width} cpus, and the pool has {largest}")
 
     def waits_for(self, request_id: str) -> str | None:
         if self._holder_of.get(request_id) in self._unserved:
             return CPU
         return super().waits_for(request_id)
+
+    def _add_node(self, spec: NodeSpec) -> None:
+        super()._add_node(spec)
+        self._serve()
+
+    def _remove_node(self, node: str) -> None:
+        super()._remove_node(node)
+        for holder, reservation in list(self._reservations.items()):
+            if reservation.node == node:
+                del self._reservations[holder]
+                self._unserved.pop(holder, None)
+                for user in reservation.users:
+                    del self._holder_of[user]
+        self._serve()
 
     def _why_never(self, request: Request) -> str | None:
         cpus = request.needs.min_cpus
@@ -159,7 +169,7 @@ class ReserveScheduler(_Baseline):
         self._serve()
 
     def _serve(self) -> None:
-        while self._unserved:
+        while self._unserved and self.ledger.nodes:
             reservation = next(iter(self._unserved.values()))
             book = max(self.ledger.books_for(reservation.node), key=lambda each: each.cores.free)
             if book.cores.free < self._width:

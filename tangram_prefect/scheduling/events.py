@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from .quotas import ApiLimit, Pushback
-from .resources import Grant, Needs
+from .resources import Grant, Needs, NodeSpec
 from .settlement import Settlement
 
 
@@ -20,6 +20,14 @@ class Origin:
     group: str | None = None
     trajectory: str | None = None
     labels: Mapping[str, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Client:
+    """A process that uses a served pool, and its claim to a share."""
+
+    id: str
+    weight: float = 1.0
 
 
 @dataclass(slots=True)
@@ -49,6 +57,8 @@ class Request:
     age: float = 0.0
     # The inputs of a direct call on a service, which may be run in one batch with others'.
     items: int = 0
+    # Set by a served pool, never by the client itself.
+    client: Client | None = None
 
 
 @dataclass(slots=True)
@@ -105,11 +115,40 @@ class DeviceSettled:
 
 
 @dataclass(slots=True)
+class NodeJoined:
+    spec: NodeSpec
+
+
+@dataclass(slots=True)
+class NodeLeft:
+    """What had been granted there is still ended by `Ended`."""
+
+    node: str
+
+
+@dataclass(slots=True)
+class ClientLeft:
+    client: str
+
+
+@dataclass(slots=True)
 class Woke:
     """The time asked for by `WakeAt` has come."""
 
 
-Event = Submitted | Began | Ended | TrajectoryEnded | ApiDeclared | Restored | DeviceSettled | Woke
+Event = (
+    Submitted
+    | Began
+    | Ended
+    | TrajectoryEnded
+    | ApiDeclared
+    | Restored
+    | DeviceSettled
+    | NodeJoined
+    | NodeLeft
+    | ClientLeft
+    | Woke
+)
 
 
 @dataclass(slots=True)

@@ -7,26 +7,42 @@ actions left to wait for.
 
 from bisect import insort
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable
 
 from .counting import count_down
 from .line import Waiter
 from .resources import NodeSpec
+from .shares import Share
+
+# The cores that a sandbox will use on average, which count as load from the moment it is placed.
+CORES_PER_SANDBOX = 1 / 3
 
 
 class MemoryGate:
-    def __init__(self, nodes: Iterable[NodeSpec]) -> None:
-        self._specs = {spec.name: spec for spec in nodes}
-        self._budget = {spec.name: spec.memory for spec in self._specs.values()}
+    def __init__(self, load_of: Callable[[str], float]) -> None:
+        """`load_of` gives the work that a node has for each of its cores."""
+        self._load_of = load_of
+        self._specs: dict[str, NodeSpec] = {}
+        self._budget: dict[str, int] = {}
+        self._sandboxes_on: Counter[str] = Counter()
+        self._memory_of: Counter[Share | None] = Counter()
         self.waiting: dict[str, Waiter] = {}
         self._parked_actions: dict[str, Waiter] = {}
-        self._sandbox_queue: list[tuple[bool, int, int, str]] = []
+        self._sandbox_queues: dict[Share | None, list[tuple[bool, int, int, str]]] = {}
         self._open_sandboxes: dict[str, Waiter] = {}
         self._passed_actions: dict[str, Waiter] = {}
         self._size_counts: Counter[int] = Counter()
         self._kept_by_waiters: Counter[str] = Counter()
         self._group_rank: dict[object, int] = {}
         self._group_members: Counter[object] = Counter()
+
+    def add_node(self, spec: NodeSpec) -> None:
+        self._specs[spec.name], self._budget[spec.name] = spec, spec.memory
+
+    def remove_node(self, node: str) -> None:
+        for waiter in [each for each in self._open_sandboxes.values() if each.node == node]:
+            self.forget(waiter.request.id)
+        del self._specs[node], self._budget[node], self._sandboxes_on[node]
 
     def add(self, waiter: Waiter) -> list[Waiter]:
         """Take in a request for memory. Returns it if it can pass at once."""
@@ -41,7 +57,8 @@ class MemoryGate:
             rank = self._group_rank.setdefault(group, waiter.order)
             # A caller that holds something already goes first: it frees all when it is done.
             holds_nothing = not request.holding and request.parent is None
-            insort(self._sandbox_queue, (holds_nothing, rank, waiter.order, request.id))
+            queue = self._sandbox_queues.setdefault(waiter.share, [])
+            insort(queue, (holds_nothing, rank, waiter.order, request.id))
         else:
             self._parked_actions[request.id] = waiter
         return []
@@ -51,8 +68,7 @@ class MemoryGate:
         if waiter := self._passed_actions.pop(request_id, None):
             count_down(self._size_counts, waiter.request.needs.memory)
         elif waiter := self._open_sandboxes.pop(request_id, None):
-            assert waiter.node is not None
-            self._budget[waiter.node] += waiter.request.needs.memory
+            self._book(waiter, -1)
             self._leave_group(waiter)
         elif waiter := self.waiting.get(request_id):
             self._stop_waiting(waiter)
@@ -65,12 +81,8 @@ class MemoryGate:
         for waiter in passed:
             self._stop_waiting(waiter)
             self._pass_action(waiter)
-        while self._sandbox_queue:
-            if head := self.waiting.get(self._sandbox_queue[0][-1]):
-                if not self._pass_sandbox(head, self._room_to_keep(head)):
-                    break
-                passed.append(head)
-            del self._sandbox_queue[0]
+        while (head := self._next_sandbox()) and self._pass_sandbox(head, self._room_to_keep(head)):
+            passed.append(head)
         return passed
 
     def recall(self) -> list[Waiter]:
@@ -99,6 +111,19 @@ class MemoryGate:
                 return waiter, True
         return stuck[-1], False
 
+    def _next_sandbox(self) -> Waiter | None:
+        """The first of the client whose sandboxes have the least memory for its weight."""
+        heads = []
+        for share, queue in list(self._sandbox_queues.items()):
+            while queue and queue[0][-1] not in self.waiting:
+                del queue[0]
+            if queue:
+                standing = self._memory_of[share] / share.weight if share else 0.0
+                heads.append((queue[0][0], standing, queue[0]))
+            else:
+                del self._sandbox_queues[share]
+        return self.waiting[min(heads)[-1][-1]] if heads else None
+
     def _action_fits(self, waiter: Waiter) -> bool:
         needs = waiter.request.needs
         return any(
@@ -126,14 +151,28 @@ class MemoryGate:
 
     def _pass_sandbox(self, waiter: Waiter, keep: int) -> bool:
         size = waiter.request.needs.memory
-        node = waiter.node or max(self._budget, key=self._budget.__getitem__)
-        if size + keep > self._budget[node]:
+        nodes = [waiter.node] if waiter.node else self._budget
+        if not (roomy := [node for node in nodes if size + keep <= self._budget[node]]):
             return False
-        self._budget[node] -= size
-        waiter.node = node
+        waiter.node = roomy[0] if len(roomy) == 1 else min(roomy, key=self._crowding)
+        self._book(waiter, 1)
         self._stop_waiting(waiter)
         self._open_sandboxes[waiter.request.id] = waiter
         return True
+
+    def _crowding(self, node: str) -> float:
+        spec = self._specs[node]
+        expected = CORES_PER_SANDBOX * self._sandboxes_on[node] / sum(map(len, spec.numa))
+        return 1 - self._budget[node] / spec.memory + expected + self._load_of(node)
+
+    def _book(self, sandbox: Waiter, sign: int) -> None:
+        assert sandbox.node is not None
+        size = sign * sandbox.request.needs.memory
+        self._budget[sandbox.node] -= size
+        self._sandboxes_on[sandbox.node] += sign
+        self._memory_of[sandbox.share] += size
+        if not self._memory_of[sandbox.share]:
+            del self._memory_of[sandbox.share]
 
     def _stop_waiting(self, waiter: Waiter) -> None:
         del self.waiting[waiter.request.id]

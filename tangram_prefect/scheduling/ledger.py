@@ -1,5 +1,6 @@
 """Who holds what. Every grant is taken whole here, and returned here."""
 
+from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -9,6 +10,8 @@ from .gpus import GpuBook
 from .quotas import ApiLimit, Quota
 from .resources import CPU, GPU, MEMORY, Grant, Needs, NodeSpec, api_resource, format_bytes
 from .settlement import Settlement
+
+DEPARTED_NODES_REMEMBERED = 16
 
 
 class NodeBook:
@@ -21,6 +24,9 @@ class NodeBook:
         self.gpus = GpuBook(spec)
         self.memory = spec.memory
 
+    def could_hold(self, needs: Needs) -> bool:
+        return not _too_small(self, needs)
+
 
 @dataclass(slots=True)
 class Holding:
@@ -29,13 +35,29 @@ class Holding:
     since: float
     # Under the baselines that share or reserve, a grant runs on cores that it does not own.
     exclusive: tuple[int, ...]
+    book: NodeBook
 
 
 class Ledger:
-    def __init__(self, nodes: Iterable[NodeSpec], apis: Mapping[str, ApiLimit]) -> None:
-        self.nodes = {spec.name: NodeBook(spec) for spec in nodes}
+    def __init__(self, apis: Mapping[str, ApiLimit]) -> None:
+        self.nodes: dict[str, NodeBook] = {}
         self.quotas = {name: Quota(limit) for name, limit in apis.items()}
         self.held: dict[str, Holding] = {}
+        self._departed: deque[NodeBook] = deque(maxlen=DEPARTED_NODES_REMEMBERED)
+
+    def add_node(self, spec: NodeSpec) -> None:
+        self.nodes[spec.name] = NodeBook(spec)
+
+    def remove_node(self, node: str) -> None:
+        self._departed.append(self.nodes.pop(node))
+
+    def lacks_only_a_node(self, request: Request) -> bool:
+        """Whether a request that cannot run could have, on a node that has left."""
+        if self._why_never_by_apis(request.needs):
+            return False
+        if not self.nodes or request.node not in (None, *self.nodes):
+            return True
+        return any(book.could_hold(request.needs) for book in self._departed)
 
     def books_for(self, node: str | None) -> Iterable[NodeBook]:
         return self.nodes.values() if node is None else (self.nodes[node],)
@@ -43,17 +65,24 @@ class Ledger:
     def why_never(self, request: Request) -> str | None:
         """Why an empty pool could not run this, or None if it could."""
         needs = request.needs
+        if needs.apis and (reason := self._why_never_by_apis(needs)):
+            return reason
+        if request.node is not None and request.node not in self.nodes:
+            return f"needs the node {request.node}, which has left the pool"
+        reason = "has nowhere to run, as every node has left the pool"
+        for book in self.books_for(request.node):
+            if (reason := _too_small(book, needs)) is None:
+                break
+        return reason
+
+    def _why_never_by_apis(self, needs: Needs) -> str | None:
         for name, units in needs.apis:
             if name not in self.quotas:
                 known = ", ".join(map(repr, sorted(self.quotas))) or "none"
                 return f"names the API {name!r}, which the pool does not declare (it has: {known})"
             if limit := self.quotas[name].why_never(units):
                 return f"asks for {units} units of the API {name!r}, {limit}"
-        reason = None
-        for book in self.books_for(request.node):
-            if (reason := _too_small(book, needs)) is None:
-                break
-        return reason
+        return None
 
     def take(self, request: Request, node: str, cpus: int, chunk: int, now: float) -> Grant:
         book, needs = self.nodes[node], request.needs
@@ -65,7 +94,7 @@ class Ledger:
         grant = Grant(
             request.id, node, cpus, cores, devices, needs.memory, needs.apis, needs.service
         )
-        self.held[request.id] = Holding(request, grant, now, cores)
+        self.held[request.id] = Holding(request, grant, now, cores, book)
         return grant
 
     def begin(self, action_id: str, now: float) -> None:
@@ -75,7 +104,7 @@ class Ledger:
 
     def release(self, ended: Ended, now: float) -> None:
         holding = self.held.pop(ended.id)
-        book = self.nodes[holding.grant.node]
+        book = holding.book
         book.cores.give_back(holding.exclusive)
         if holding.grant.devices:
             book.gpus.give_back(holding.grant.devices)

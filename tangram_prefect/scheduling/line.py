@@ -1,17 +1,18 @@
 """The waiting line: first come, first served among the requests that compete for a resource.
 
-Requests that need the same resources on the same node share a lane. Only the lanes' heads are
+A client's requests for the same resources on one node share a lane. Only the lanes' heads are
 looked at, so a decision costs the same however many are waiting.
 """
 
 import heapq
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from .events import Request
 from .ledger import Draft
 from .resources import CPU, GPU, MEMORY
+from .shares import Share, Turns
 
 # A resource and the node it is on. APIs belong to no node.
 Claim = tuple[str, str | None]
@@ -27,6 +28,7 @@ class Waiter:
     node: str | None
     # The fewest exclusive cores that it starts on.
     cpus: int = 0
+    share: Share | None = None
     waited_for: str | None = None
     lacked: Sequence[str] = ()
     missed_turns: int = 0
@@ -38,11 +40,14 @@ class Candidate:
     node: str
     cpus: int
     chunk: int
+    # How many actions, this one included, get the chunk as one batch.
+    batch_size: int = 1
 
 
 class Lane:
-    def __init__(self, claims: frozenset[Claim], nested: bool) -> None:
+    def __init__(self, claims: frozenset[Claim], nested: bool, share: Share | None) -> None:
         self.claims = claims
+        self.share = share
         self.nested = nested
         # A plain dict gets slower to iterate with every entry removed from its front.
         self.waiters: OrderedDict[str, Waiter] = OrderedDict()
@@ -52,8 +57,9 @@ class Lane:
 class Line:
     """In a `polite` line, a waiter holds others back only from what it is short of itself."""
 
-    def __init__(self, nodes: Iterable[str], polite: bool) -> None:
-        self._nodes = tuple(nodes)
+    def __init__(self, nodes: Collection[str], polite: bool) -> None:
+        """`nodes` may change while nobody is in line."""
+        self._nodes = nodes
         self._polite = polite
         self._claimed: dict[Claim, str] = {}
         self._short: dict[Claim, str] = {}
@@ -70,9 +76,9 @@ class Line:
         request = waiter.request
         resources = request.needs.resources
         nested = request.parent is not None or bool(request.holding)
-        key = (resources, waiter.node, nested, request.is_sandbox)
+        key = (resources, waiter.node, nested, request.is_sandbox, waiter.share)
         if key not in self._lanes:
-            self._lanes[key] = Lane(self._claims(resources, waiter.node), nested)
+            self._lanes[key] = Lane(self._claims(resources, waiter.node), nested, waiter.share)
         self._lanes[key].waiters[request.id] = waiter
         self._lane_key[request.id] = key
 
@@ -108,14 +114,19 @@ class Line:
         chosen: list[Candidate] = []
         self._claimed.clear()
         self._short.clear()
-        heads = []
+        turns, heads = self._turns(), []
         for lane in self._lanes.values():
             rest = iter(lane.waiters.values())
             waiter = next(rest)
-            heads.append((waiter.order, waiter, rest, lane))
+            heads.append(
+                (turns.place(lane.share) if turns else 0, waiter.order, waiter, rest, lane)
+            )
         heapq.heapify(heads)
         while heads:
-            _, waiter, rest, lane = heapq.heappop(heads)
+            place, order, waiter, rest, lane = heapq.heappop(heads)
+            if turns and place < turns.place(lane.share):
+                heapq.heappush(heads, (turns.place(lane.share), order, waiter, rest, lane))
+                continue
             needs = waiter.request.needs
             node, lacking = draft.fit(needs, waiter.cpus, waiter.node)
             lenient = waiter.request.is_sandbox or (parents_wait and lane.nested)
@@ -128,9 +139,17 @@ class Line:
                 continue
             chunk = draft.take(needs, waiter.cpus, node)
             chosen.append(Candidate(waiter, node, waiter.cpus, chunk))
+            if turns:
+                turns.take(lane.share)
             if follower := next(rest, None):
-                heapq.heappush(heads, (follower.order, follower, rest, lane))
+                heapq.heappush(heads, (place, follower.order, follower, rest, lane))
         return chosen
+
+    def _turns(self) -> Turns | None:
+        lanes = self._lanes.values()
+        if len(lanes) < 2 or len({lane.share for lane in lanes}) < 2:
+            return None
+        return Turns((each.share, (r for r, _ in each.claims)) for each in lanes if each.share)
 
     def _hold_back(self, waiter: Waiter, lane: Lane, lacking: list[str], cause: str) -> None:
         short = self._claims(lacking, waiter.node)

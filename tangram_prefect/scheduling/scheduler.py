@@ -7,10 +7,13 @@ from math import inf
 from .events import (
     ApiDeclared,
     Began,
+    ClientLeft,
     Decision,
     DeviceSettled,
     Ended,
     Event,
+    NodeJoined,
+    NodeLeft,
     Refuse,
     Request,
     Restored,
@@ -24,7 +27,8 @@ from .ledger import Draft, Ledger
 from .line import Candidate, Line, Waiter
 from .nesting import NestingGuard
 from .quotas import ApiLimit, Quota
-from .resources import MEMORY, Grant, NodeSpec, format_bytes
+from .resources import CPU, GPU, MEMORY, Grant, NodeSpec, api_resource, format_bytes
+from .shares import Share, Shares
 
 
 class Scheduler:
@@ -34,37 +38,41 @@ class Scheduler:
     _width_reason = "minimum"
 
     def __init__(self, nodes: Iterable[NodeSpec], apis: Mapping[str, ApiLimit]) -> None:
-        specs = list(nodes)
-        self.ledger = Ledger(specs, apis)
+        self.ledger = Ledger(apis)
         self._line = Line(self.ledger.nodes, self._polite_line)
-        self._gate = MemoryGate(specs)
+        self._gate = MemoryGate(self._load_of)
         self._nesting = NestingGuard(self.ledger)
         self._arrivals = count()
         self._wake_at = 0.0
+        self._shares = Shares()
+        self._unstarted: dict[str, Request] = {}
+        for spec in nodes:
+            self._add_node(spec)
 
     def handle(self, event: Event, now: float) -> list[Decision]:
         """Take in one event, and return what must be done about it."""
         decisions: list[Decision] = []
-        arrival = None
+        arrival, self._shares.now = None, now
         match event:
             case Submitted(request):
                 arrival = request.id
-                if reason := self._refusal(request):
-                    decisions.append(Refuse(request.id, f"{_describe(request)} {reason}"))
-                else:
-                    self._accept(request)
+                self._submit(request, decisions)
             case Ended():
                 self._end(event, now)
             case Began(request_id):
                 self.ledger.begin(request_id, now)
-            case Restored(node, service, seconds):
+            case Restored(node, service, seconds) if node in self.ledger.nodes:
                 self.ledger.nodes[node].gpus.note_restore(service, seconds)
-            case DeviceSettled(node, device, resident):
+            case DeviceSettled(node, device, resident) if node in self.ledger.nodes:
                 self.ledger.nodes[node].gpus.correct(device, resident)
             case TrajectoryEnded(trajectory):
                 self._end_trajectory(trajectory)
             case ApiDeclared(name, limit):
                 self.ledger.quotas.setdefault(name, Quota(limit))
+            case NodeJoined() | NodeLeft():
+                self._change_nodes(event, now, decisions)
+            case ClientLeft(client):
+                self._shares.forget(client)
         while True:
             if self._gate.waiting:
                 decisions += self._open_gate(arrival, now)
@@ -92,6 +100,18 @@ class Scheduler:
     def memory_is_short(self) -> bool:
         return bool(self._gate.waiting) or self._line.is_short_of(MEMORY)
 
+    def _add_node(self, spec: NodeSpec) -> None:
+        self.ledger.add_node(spec)
+        self._gate.add_node(spec)
+
+    def _remove_node(self, node: str) -> None:
+        self.ledger.remove_node(node)
+        self._gate.remove_node(node)
+
+    def _load_of(self, node: str) -> float:
+        book = self.ledger.nodes[node]
+        return 1 - book.cores.free / book.capacity
+
     def _why_never(self, request: Request) -> str | None:
         return self.ledger.why_never(request)
 
@@ -111,8 +131,23 @@ class Scheduler:
         waiter = candidate.waiter
         request = waiter.request
         self._nesting.forget(request.id)
+        del self._unstarted[request.id]
         reason = self._width_reason if request.needs.elastic else "as_asked"
-        return Start(request.id, self._grant(candidate, now), waiter.waited_for, reason)
+        grant = self._grant(candidate, now)
+        if waiter.share:
+            self._charge(waiter.share, candidate)
+        return Start(request.id, grant, waiter.waited_for, reason, batch_size=candidate.batch_size)
+
+    def _charge(self, share: Share, candidate: Candidate) -> None:
+        request = candidate.waiter.request
+        held = {CPU: candidate.cpus, GPU: candidate.chunk.bit_count() / candidate.batch_size}
+        spent: dict[str, float] = {}
+        for name, units in request.needs.apis:
+            limit = self.ledger.quotas[name].limit
+            is_by_rate = limit.rates or limit.requests or limit.tokens
+            counts_units = limit.rates or limit.tokens or limit.concurrent_units
+            (spent if is_by_rate else held)[api_resource(name)] = units if counts_units else 1
+        self._shares.charge(request.id, share, held, spent)
 
     def _draft(self, now: float) -> Draft:
         return Draft(self.ledger, now)
@@ -140,13 +175,29 @@ class Scheduler:
     def _end_trajectory(self, trajectory: str) -> None:
         """Drop whatever is kept for a trajectory."""
 
-    def _refusal(self, request: Request) -> str | None:
+    def _submit(self, request: Request, out: list[Decision]) -> None:
         if reason := self._why_never(request):
-            return reason
-        return self._nesting.add(request) if request.parent or request.holding else None
+            transient = self.ledger.lacks_only_a_node(request)
+            out.append(Refuse(request.id, f"{_describe(request)} {reason}", transient))
+        elif (request.parent or request.holding) and (reason := self._nesting.add(request)):
+            out.append(Refuse(request.id, f"{_describe(request)} {reason}"))
+        else:
+            self._unstarted[request.id] = request
+            cpus, share = self._least_cpus(request), self._shares.of(request.client)
+            self._queue(Waiter(request, next(self._arrivals), request.node, cpus, share))
 
-    def _accept(self, request: Request) -> None:
-        self._queue(Waiter(request, next(self._arrivals), request.node, self._least_cpus(request)))
+    def _change_nodes(self, change: NodeJoined | NodeLeft, now: float, out: list[Decision]) -> None:
+        """All that waits is taken out and submitted again, in order, and so is placed afresh."""
+        waiting = list(self._unstarted.values())
+        for request in waiting:
+            self._end(Ended(request.id, finished=False), now)
+        self._gate.admit()  # It drops its places for those that have ended.
+        if isinstance(change, NodeJoined):
+            self._add_node(change.spec)
+        else:
+            self._remove_node(change.node)
+        for request in waiting:
+            self._submit(request, out)
 
     def _queue(self, waiter: Waiter) -> None:
         request = waiter.request
@@ -157,7 +208,9 @@ class Scheduler:
     def _end(self, ended: Ended, now: float) -> None:
         if ended.id in self.ledger.held:
             self.ledger.release(ended, now)
+            self._shares.discharge(ended.id)
         else:
+            self._unstarted.pop(ended.id, None)
             self._dequeue(ended.id)
         self._gate.forget(ended.id)
         self._nesting.forget(ended.id)

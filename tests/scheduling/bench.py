@@ -8,6 +8,8 @@ from tangram_prefect.scheduling.events import (
     Began,
     Change,
     Ended,
+    NodeJoined,
+    NodeLeft,
     Origin,
     Prefetch,
     Refuse,
@@ -37,11 +39,13 @@ class Bench:
         self.requests, self.running, self.refused, self.waited_for = {}, {}, {}, {}
         self.waiting, self.wakes, self.calls = [], [], []
         self.shared, self.reasons, self.prefetches = {}, {}, []
+        self.client = None
         self._ids = count()
 
     def submit(self, cpu=0, gpus=0, memory=0, apis=(), name="work", **fields):
         whose = {key: fields.pop(key, None) for key in ("trajectory", "group", "task")}
         needs = Needs(cpu, gpus, memory, apis, service=fields.pop("service", None))
+        fields.setdefault("client", self.client)
         request = Request(f"r{next(self._ids)}", name, needs, Origin(**whose), **fields)
         self.requests[request.id] = request
         self.waiting.append(request.id)
@@ -65,6 +69,16 @@ class Bench:
 
     def end_trajectory(self, trajectory):
         self.feed(TrajectoryEnded(trajectory))
+
+    def join(self, spec):
+        self.nodes[spec.name] = spec
+        self.feed(NodeJoined(spec))
+
+    def lose(self, name):
+        """Returns what was running there, which the caller has yet to end."""
+        del self.nodes[name]
+        self.feed(NodeLeft(name))
+        return [each for each, grant in self.running.items() if grant.node == name]
 
     def advance(self, seconds):
         until = self.now + seconds
@@ -92,7 +106,7 @@ class Bench:
             if isinstance(decision, Refuse):
                 self.refused[decision.id] = decision
             else:
-                assert isinstance(decision, Start)
+                assert isinstance(decision, Start) and decision.grant.node in self.nodes
                 assert len(decision.grant.cores) >= self.requests[decision.id].needs.min_cpus
                 self.shared[decision.id] = decision.shared
                 self.running[decision.id] = decision.grant

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from tangram_prefect.scheduling.allocation import AllocationTable
 from tangram_prefect.scheduling.cores import CoreMap
+from tangram_prefect.scheduling.events import Client
 from tangram_prefect.scheduling.quotas import ApiLimit, Rate
 from tangram_prefect.scheduling.resources import Elastic
 
@@ -69,12 +70,31 @@ def test_nothing_is_granted_twice_and_every_request_resolves(scheduler):
         run_random_events(scheduler, seed)
 
 
-def run_random_events(scheduler, seed):
+@pytest.mark.parametrize("scheduler", SCHEDULERS)
+def test_that_holds_among_clients_while_nodes_come_and_go(scheduler):
+    for seed in range(200):
+        run_random_events(scheduler, seed, served=True)
+
+
+def stir_membership(bench, rng):
+    """Node a stays, as commands name it."""
+    if rng.random() < 0.1:
+        bench.join(node(rng.choice([2, 4]), gpus=rng.choice([0, 4]), name=f"n{rng.random()}"))
+    elif rng.random() < 0.1 and len(bench.nodes) > 1:
+        for stranded in bench.lose(rng.choice(list(bench.nodes)[1:])):
+            if stranded in suspended(bench) or rng.random() < 0.5:
+                bench.end(stranded, finished=False)
+
+
+def run_random_events(scheduler, seed, served=False):
     rng = Random(seed)
     options = {"objective": rng.choice(["act", "step"]), "max_wait": rng.choice([None, 0.5])}
     bench = Bench(scheduler, rng.choice(POOLS), APIS, **options)
     nested = not scheduler.startswith("reserve")
     for _ in range(rng.randint(3, 60)):
+        if served:
+            bench.client = rng.choice([Client("p"), Client("q", 3), Client("r", 0.5)])
+            stir_membership(bench, rng)
         play(bench, rng.choice(MOVES), random_vector(rng), rng.randint(0, 50), nested)
         if nested and seed % 2 and rng.random() < 0.6:
             bench.command(**random_command(rng), trajectory=rng.choice("xyz"))

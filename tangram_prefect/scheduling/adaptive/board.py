@@ -16,6 +16,9 @@ from .seating import Seating, announce
 from .waitlist import Waitlist
 from .workers import choose_workers
 
+# Standings drift with no event to mark it, so contested cores are looked at this often.
+REVIEW_SECONDS = 0.25
+
 
 class Board:
     def __init__(self, cores: CoreMap, ranking: Ranking, max_wait: float | None) -> None:
@@ -35,10 +38,14 @@ class Board:
         self._commands: dict[str, list[Job]] = {}
 
     @property
+    def idle_cores(self) -> int:
+        """Those that are free, or only lent."""
+        return self._seating.cores.free + self._seating.lender.lent
+
+    @property
     def load(self) -> float:
-        seating = self._seating
-        busy = seating.capacity - seating.cores.free - seating.lender.lent
-        return (busy + len(self.waiting)) / seating.capacity
+        capacity = self._seating.capacity
+        return (capacity - self.idle_cores + len(self.waiting)) / capacity
 
     def obtainable(self) -> int:
         """The cores that a job from the line could have, by suspending commands."""
@@ -92,7 +99,8 @@ class Board:
             heapq.heappop(self._timers)
         self._fairness.pass_turn_on(self._blockers_of)
         running = self._timers[0][0] if self._timers else inf
-        return min(running, max(self._fairness.next_due(), now + 1e-3))
+        review = now + REVIEW_SECONDS if self._is_contested() else inf
+        return min(running, review, max(self._fairness.next_due(), now + 1e-3))
 
     def fill(self, held_back: bool, start: Callable[[Job], Start], now: float) -> Job | None:
         """Seat waiting jobs, best first.
@@ -133,6 +141,10 @@ class Board:
                 changes.append(change)
         self._seating.changed.clear()
         return changes
+
+    def _is_contested(self) -> bool:
+        running = next(iter(self._seating.yielding), None)
+        return bool(self.waiting and running and running.share and running.share.has_rivals)
 
     def _next_turn(self, held_back: bool) -> tuple[Job, list[Job] | None] | None:
         """The best job that can run and whom it displaces; None for those means sharing a core."""

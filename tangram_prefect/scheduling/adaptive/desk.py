@@ -8,9 +8,10 @@ from ..events import Prefetch
 from ..gpus import ChunkTable, GpuBook
 from ..line import Waiter
 from ..resources import Needs
+from ..shares import GRACE
 from .batch_times import BatchTimes
 from .prefetching import plan_prefetches
-from .service_queue import Batch, ServiceQueue
+from .service_queue import Batch, ServiceQueue, gpu_standing
 
 # A request that needs a restore is overtaken only by those that came within this long after it.
 PATIENCE_SECONDS = 2.0
@@ -19,14 +20,14 @@ RESTORE_WEIGHT = 3.0
 
 
 class Desk:
-    def __init__(self, books: dict[str, GpuBook], max_wait: float | None) -> None:
-        self._books = {node: book for node, book in books.items() if book.services}
+    def __init__(self, max_wait: float | None) -> None:
+        self._books: dict[str, GpuBook] = {}
         self._patience = min(PATIENCE_SECONDS, max_wait or inf)
         self._times: defaultdict[str, BatchTimes] = defaultdict(BatchTimes)
         self._queues: dict[tuple[Needs, bool], ServiceQueue] = {}
         self._key_of: dict[str, tuple[Needs, bool]] = {}
         self._batch_of: dict[str, Batch] = {}
-        self._running: dict[str, list[Batch]] = {node: [] for node in self._books}
+        self._running: dict[str, list[Batch]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._queues)
@@ -37,6 +38,15 @@ class Desk:
     @property
     def first_order(self) -> float:
         return min((queue.order for queue in self._queues.values()), default=inf)
+
+    def add_node(self, node: str, book: GpuBook) -> None:
+        if book.services:
+            self._books[node], self._running[node] = book, []
+
+    def remove_node(self, node: str) -> None:
+        if self._books.pop(node, None):
+            del self._running[node]
+            self._batch_of = {k: batch for k, batch in self._batch_of.items() if batch.node != node}
 
     def add(self, waiter: Waiter, now: float) -> None:
         needs = waiter.request.needs
@@ -101,8 +111,12 @@ class Desk:
         """The queues that should take a device now, in the order of their turns."""
         free = book.free
 
-        def turn(queue: ServiceQueue) -> float:
-            return queue.since + (0 if book.warm(queue.service) & book.free else self._patience)
+        warm = [queue for queue in self._queues.values() if book.warm(queue.service) & book.free]
+        graced = {share for queue in warm for share in queue.shares}
+
+        def turn(queue: ServiceQueue) -> tuple[float, float]:
+            standing = min(gpu_standing(s) / (GRACE if s in graced else 1) for s in queue.shares)
+            return standing, queue.since + (0 if queue in warm else self._patience)
 
         for queue in sorted(self._queues.values(), key=turn):
             if book.why_never(queue.needs):

@@ -9,6 +9,7 @@ from ..events import Start
 from ..line import Waiter
 from ..profiles import EDGES, Profile
 from ..resources import CPU, MEMORY, Elastic
+from ..shares import GRACE
 
 
 class Tier(IntEnum):
@@ -40,6 +41,7 @@ class Job:
         request = waiter.request
         needs = request.needs
         self.waiter, self.request, self.profile, self.account = waiter, request, profile, account
+        self.share = waiter.share
         self.submitted_at = self.waiting_since = now
         self.need = needs.min_cpus
         self.elastic = needs.cpu if isinstance(needs.cpu, Elastic) else None
@@ -77,6 +79,17 @@ class Job:
     def next_mark(self) -> float:
         """The work at which its rank changes."""
         return min(EDGES[self.level], self.favoured_until if self.favour else inf)
+
+    def standing(self, holding_more: int = 0) -> float:
+        """Between clients, the lowest goes first. Ranks order only one client's jobs."""
+        if self.share is None:
+            return 0.0
+        return self.share.standing(CPU, holding_more) / (GRACE if self.favour else 1)
+
+    def outranks(self, running: "Job") -> bool:
+        if self.share is running.share:
+            return self.rank < running.rank
+        return self.standing(self.need) < running.standing(-len(running.own))
 
     def speed_on(self, cores: float) -> float:
         """Relative to its minimum."""

@@ -5,7 +5,6 @@ rest, with the right to displace commands once it has that.
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from math import inf
 
 from ..events import Began, Decision, Ended, Event, Start
@@ -34,14 +33,10 @@ class AdaptiveScheduler(PaperScheduler):
         max_wait: float | None,
         profiles: Profiles,
     ) -> None:
-        super().__init__(nodes, apis)
-        self._profiles = profiles
+        self._profiles, self._max_wait = profiles, max_wait
         self._ranking = OBJECTIVES[objective](profiles)
-        self._boards = {
-            name: Board(book.cores, self._ranking, max_wait)
-            for name, book in self.ledger.nodes.items()
-        }
-        self._desk = Desk({name: book.gpus for name, book in self.ledger.nodes.items()}, max_wait)
+        self._boards: dict[str, Board] = {}
+        self._desk = Desk(max_wait)
         self._jobs: dict[str, Job] = {}
         self._accounts: dict[str, Account] = {}
         self._endings = 0
@@ -49,9 +44,10 @@ class AdaptiveScheduler(PaperScheduler):
         # The boards that this event may change, and when the others next need a look.
         self._stirred: dict[str, Board] = {}
         self._due: dict[str, float] = {}
+        super().__init__(nodes, apis)
 
     def handle(self, event: Event, now: float) -> list[Decision]:
-        self._now = now
+        self._now = self._shares.now = now
         for node, due in self._due.items():
             if due <= now or self._line:
                 self._stir(node)
@@ -68,6 +64,26 @@ class AdaptiveScheduler(PaperScheduler):
         if job and job in self._boards[job.node].waiting:
             return CPU
         return GPU if request_id in self._desk else super().waits_for(request_id)
+
+    def _add_node(self, spec: NodeSpec) -> None:
+        super()._add_node(spec)
+        book = self.ledger.nodes[spec.name]
+        self._boards[spec.name] = Board(book.cores, self._ranking, self._max_wait)
+        self._desk.add_node(spec.name, book.gpus)
+
+    def _remove_node(self, node: str) -> None:
+        for job in [job for job in self._jobs.values() if job.node == node]:
+            self._dequeue(job.request.id)
+        for account in self._accounts.values():
+            if account.active_on == node:
+                account.active_on = None
+        for kept in (self._boards, self._stirred, self._due):
+            kept.pop(node, None)
+        self._desk.remove_node(node)
+        super()._remove_node(node)
+
+    def _load_of(self, node: str) -> float:
+        return self._boards[node].load
 
     def _widened_in(self, needs: Needs) -> str | None:
         return GPU if isinstance(needs.gpus, Elastic) else None
@@ -102,11 +118,24 @@ class AdaptiveScheduler(PaperScheduler):
         self._stir(job.node).add(job, self._now)
 
     def _least_loaded(self, waiter: Waiter) -> str:
-        nodes, request = list(self._boards), waiter.request
+        nodes, needs = list(self._boards), waiter.request.needs
         if len(nodes) > 1:
-            nodes = [n for n in nodes if not self.ledger.why_never(replace(request, node=n))]
-            nodes.sort(key=lambda node: self._boards[node].load)
-        return nodes[0]
+            nodes = [node for node in nodes if self.ledger.nodes[node].could_hold(needs)]
+        return min(nodes, key=self._load_of)
+
+    def _take_over_a_job(self, node: str) -> bool:
+        """Move to a node with idle cores a job that waits elsewhere, and could run anywhere."""
+        board, book = self._boards[node], self.ledger.nodes[node]
+        for other in self._boards.values() if board.idle_cores and not board.waiting else ():
+            for job in other.waiting.heads() if other.waiting else ():
+                is_movable = not (job.workers or job.waiter.node)
+                is_sooner_here = other.idle_cores < job.need <= board.idle_cores
+                if is_movable and is_sooner_here and book.could_hold(job.request.needs):
+                    self._stir(job.node).remove(job, self._now)
+                    job.node = node
+                    board.add(job, self._now)
+                    return True
+        return False
 
     def _expect_commands(self, account: Account, node: str | None) -> None:
         if account.active_on != node:
@@ -169,9 +198,8 @@ class AdaptiveScheduler(PaperScheduler):
             ):
                 for waiter in batch.waiters:
                     waiter.waited_for = None if waiter.request.id == arrival else GPU
-                    start = super()._start(Candidate(waiter, node, 0, batch.chunk), now)
-                    start.batch_size = len(batch.waiters)
-                    out.append(start)
+                    candidate = Candidate(waiter, node, 0, batch.chunk, len(batch.waiters))
+                    out.append(super()._start(candidate, now))
         return len(out) > before
 
     def _arrange(self, candidates: list[Candidate], draft: Draft, now: float) -> list[Candidate]:
@@ -206,6 +234,8 @@ class AdaptiveScheduler(PaperScheduler):
                 job.waiter.order = next(self._arrivals)
                 self._line.add(job.waiter)
                 return True
+        if len(self._boards) > 1 and any(map(self._take_over_a_job, list(self._stirred))):
+            return True
         return bool(self._desk) and self._serve_desk(arrival, now, out)
 
     def _conclude(self, decisions: list[Decision], now: float) -> None:

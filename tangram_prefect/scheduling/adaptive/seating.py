@@ -4,9 +4,11 @@ from operator import attrgetter
 
 from ..cores import CoreMap
 from ..events import Decision, Resize, Resume, Suspend
+from ..resources import CPU
 from .job import Job
 from .lending import Lender
 from .ranking import Ranking
+from .waitlist import in_turn
 
 _rank = attrgetter("rank")
 
@@ -33,12 +35,10 @@ class Seating:
         behind = [
             other
             for other in self.yielding
-            if not other.unannounced and (regardless or other.rank > job.rank)
+            if not other.unannounced and (regardless or job.outranks(other))
         ]
-        if missing == 1:
-            return [max(behind, key=_rank)] if behind else None
         victims = []
-        for job in sorted(behind, key=_rank, reverse=True):
+        for job in reversed(in_turn(sorted(behind, key=_rank))):
             victims.append(job)
             if (missing := missing - len(job.own)) <= 0:
                 return victims
@@ -58,6 +58,8 @@ class Seating:
         (self._firm if job.firm else self.yielding)[job] = None
         self.firm_cores += len(job.own) if job.firm else 0
         self.changed[job] = reason
+        if job.share:
+            job.share.hold(CPU, len(job.own))
 
     def make_firm(self, job: Job) -> None:
         job.firm = True
@@ -75,6 +77,8 @@ class Seating:
             self.cores.give_back(job.own)
             del (self._firm if job.firm else self.yielding)[job]
             self.firm_cores -= len(job.own) if job.firm else 0
+            if job.share:
+                job.share.hold(CPU, -len(job.own))
         job.own, job.shared = (), 0
         self.changed[job] = reason
 

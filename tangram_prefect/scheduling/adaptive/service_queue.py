@@ -2,10 +2,16 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass
+from itertools import chain
 
 from ..line import Waiter
-from ..resources import Needs
+from ..resources import GPU, Needs
+from ..shares import Share
 from .batch_times import BatchTimes
+
+
+def gpu_standing(share: Share | None) -> float:
+    return share.standing(GPU) if share else 0.0
 
 
 class ServiceQueue:
@@ -15,6 +21,7 @@ class ServiceQueue:
         self.service, self.needs, self.times = service, needs, times
         # Each with its time of arrival.
         self.waiters: OrderedDict[str, tuple[Waiter, float]] = OrderedDict()
+        self.shares: dict[Share | None, OrderedDict[str, Waiter]] = {}
         self.items = 0
 
     @property
@@ -27,10 +34,15 @@ class ServiceQueue:
 
     def add(self, waiter: Waiter, now: float) -> None:
         self.waiters[waiter.request.id] = waiter, now
+        self.shares.setdefault(waiter.share, OrderedDict())[waiter.request.id] = waiter
         self.items += waiter.request.items
 
     def remove(self, request_id: str) -> None:
-        self.items -= self.waiters.pop(request_id)[0].request.items
+        waiter, _ = self.waiters.pop(request_id)
+        self.items -= waiter.request.items
+        del self.shares[waiter.share][request_id]
+        if not self.shares[waiter.share]:
+            del self.shares[waiter.share]
 
     def seconds(self, items: int, width: int) -> float:
         return self.times.seconds(items, width) if items else self.needs.duration(width)
@@ -44,7 +56,8 @@ class ServiceQueue:
     def next_batch(self, width: int, max_batch: int) -> "Batch":
         most = min(max_batch * width, self.times.best_size(self.items, width))
         batch = Batch(self, [], 0)
-        for waiter, _ in self.waiters.values():
+        in_turn = (self.shares[share].values() for share in sorted(self.shares, key=gpu_standing))
+        for waiter in chain.from_iterable(in_turn):
             items = waiter.request.items
             if batch.waiters and (not items or batch.items + items > most):
                 break

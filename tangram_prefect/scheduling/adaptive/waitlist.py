@@ -15,7 +15,7 @@ Entry = tuple[Rank, int, Job]
 
 class Waitlist:
     def __init__(self) -> None:
-        self._heaps: dict[tuple[int, bool, bool, bool], list[Entry]] = {}
+        self._heaps: dict[object, list[Entry]] = {}
         # Each job's one valid entry, longest wait first. Others are dropped as they surface.
         self._entries: OrderedDict[Job, Entry] = OrderedDict()
         self._serials = count()
@@ -32,7 +32,7 @@ class Waitlist:
     def put(self, job: Job) -> None:
         """Add a job, or move it to its new rank."""
         self._entries[job] = entry = job.rank, next(self._serials), job
-        lane = job.need, job.firm, job.is_function and not job.workers, job.level == 0
+        lane = job.need, job.firm, job.is_function and not job.workers, job.level == 0, job.share
         heapq.heappush(self._heaps.setdefault(lane, []), entry)
 
     def favour(self, job: Job, tier: Tier, work: float, now: float) -> None:
@@ -56,9 +56,18 @@ class Waitlist:
     def heads(self) -> list[Job]:
         """The first of each heap, best first."""
         heads = []
-        for heap in self._heaps.values():
+        for lane, heap in list(self._heaps.items()):
             while heap and self._entries.get(heap[0][2]) is not heap[0]:
                 heapq.heappop(heap)
             if heap:
                 heads.append(heap[0])
-        return [job for _, _, job in sorted(heads)]
+            else:
+                del self._heaps[lane]
+        return in_turn([job for _, _, job in sorted(heads)])
+
+
+def in_turn(ranked: list[Job]) -> list[Job]:
+    """Jobs in the order of their ranks, put in that of their clients' standings first."""
+    if len(ranked) > 1 and (share := ranked[0].share) and share.has_rivals:
+        ranked.sort(key=Job.standing)
+    return ranked
