@@ -21,9 +21,9 @@ lint: $(INSTALLED)
 
 # Needs a Docker engine with the base image; docs/benchmarks.md has the rest.
 BENCHMARKS ?= exec_latency sandbox_starts many_sandboxes light_throughput tracked_cost hand_over waiting \
-	simulated live_step restore shared_gpus api_limits
+	simulated live_step restore shared_gpus api_limits served two_jobs ray_nodes
 bench: $(INSTALLED)
-	$(BIN)/python -m pip install --quiet matplotlib ray
+	$(BIN)/python -m pip install --quiet matplotlib prefect-ray
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # These two need root; docs/development.md lists their packages.

@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable
 from statistics import median
 
+from tests.support.private_ray import LOOPBACK_ONLY, private_ray
+
 from .harness import measure, report
-from .peers import LOOPBACK_ONLY, private_ray
 
 COUNT = 2000
 

@@ -13,6 +13,7 @@ from tangram_prefect import Elastic, Pool, Sandbox, trajectory
 from tangram_prefect.simulation.engine import Setup, simulate
 from tangram_prefect.simulation.figures import SHORT_SECONDS, p99
 from tangram_prefect.simulation.workload import Turn
+from tests.support.private_ray import LOOPBACK_ONLY, private_ray
 
 from .harness import measure, report
 from .live_workload import (
@@ -23,7 +24,6 @@ from .live_workload import (
     script_for,
     workload,
 )
-from .peers import LOOPBACK_ONLY, private_ray
 
 CPUS = 2
 SYSTEMS = ("adaptive", "reserve-1", "share-1", "Ray tasks", "ThreadPoolTaskRunner")

@@ -11,6 +11,7 @@ from parts.policy import bearer, open_policy
 from parts.rollouts import POOL, Question, load_questions, roll_out
 from parts.search_server import local_search
 from prefect import flow
+from pydantic import NonNegativeInt, PositiveInt
 
 from tangram_prefect import ApiTransport, Service, TangramTaskRunner, Trajectory, rl_step
 
@@ -30,19 +31,35 @@ async def read_page(client: httpx.AsyncClient, url: str) -> str:
     return " ".join(re.sub(r"<[^<>]*>", " ", text).split())[:NOTE_CHARACTERS]
 
 
-@flow(name="deep-search-step", task_runner=TangramTaskRunner(pool=POOL))
+@flow(
+    name="deep-search-step",
+    flow_run_name="deep-search step {step}",
+    task_runner=TangramTaskRunner(pool=POOL),
+)
 async def deep_search_step(
     questions: str | None = None,
     search_url: str | None = None,
     policy_url: str | None = None,
     model: str | None = None,
-    turns: int = 3,
-    group_size: int = 2,
-    limit: int | None = None,
-    step: int = 0,
+    turns: PositiveInt = 3,
+    group_size: PositiveInt = 2,
+    limit: PositiveInt | None = None,
+    step: NonNegativeInt = 0,
     out: str = "runs/deep-search",
 ) -> dict[str, Any]:
-    """Answer each question from the pages found, and have the pool's `judge` score the answer."""
+    """Answer each question from the pages found, and have the pool's `judge` score the answer.
+
+    Args:
+        questions: JSON Lines with question, answer and domain. By default, a small sample.
+        search_url: A SearXNG-style search route. By default, a local one over a small corpus.
+        policy_url: An OpenAI-compatible URL. By default, the pool's `policy` service answers.
+        model: The model to ask that URL for.
+        turns: Searches in a trajectory.
+        group_size: Trajectories for each question.
+        limit: Take only the first questions.
+        step: The step's number.
+        out: The folder for results.
+    """
 
     async def attempt(task: Question, trajectory: Trajectory) -> float:
         if not task.answer:

@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from .errors import ConfigError, InfrastructureError, SandboxLostError
     from .orchestration.action import action
     from .orchestration.artifacts import publish_summary
+    from .orchestration.blocks import ApiBlock, PoolBlock, PricesBlock, ServiceBlock
+    from .orchestration.progress import publish_progress
     from .orchestration.runner import TangramTaskRunner
     from .pool.pool import Pool
     from .pool.service import Service
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from .scheduling.resources import Elastic
 
 __all__ = [
+    "ApiBlock",
     "ApiTransport",
     "BlockingSandbox",
     "ChatAgent",
@@ -31,9 +34,12 @@ __all__ = [
     "Group",
     "InfrastructureError",
     "Pool",
+    "PoolBlock",
+    "PricesBlock",
     "Sandbox",
     "SandboxLostError",
     "Service",
+    "ServiceBlock",
     "Snapshot",
     "TangramTaskRunner",
     "Trajectory",
@@ -41,6 +47,7 @@ __all__ = [
     "current_grant",
     "has_signal",
     "load_tasks",
+    "publish_progress",
     "publish_summary",
     "rl_step",
     "run_step",
@@ -54,6 +61,8 @@ _MODULES = {
     "orchestration.action": ("action",),
     "orchestration.runner": ("TangramTaskRunner",),
     "orchestration.artifacts": ("publish_summary",),
+    "orchestration.blocks": ("ApiBlock", "PoolBlock", "PricesBlock", "ServiceBlock"),
+    "orchestration.progress": ("publish_progress",),
     "pool.pool": ("Pool",),
     "pool.service": ("Service",),
     "pool.transport": ("ApiTransport",),

@@ -28,6 +28,12 @@ def is_dead(owner: str) -> bool:
     return namespace == our_namespace and _start_time(int(pid)) != started and _can_see(int(pid))
 
 
+def is_alive(owner: str) -> bool:
+    """Whether it is a running process of this machine's. False also where we cannot tell."""
+    is_here = re.fullmatch(_OWNER, owner) and owner.split(".")[:3] == current_owner().split(".")[:3]
+    return bool(is_here) and not is_dead(owner)
+
+
 def is_abandoned(name: str) -> bool:
     """Whether this is a name of ours, tangram-OWNER-..., whose owner is dead."""
     match = re.fullmatch(rf"tangram-({_OWNER})-.+", name)

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from difflib import get_close_matches
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, BeforeValidator, ValidationError
 
 from .errors import ConfigError
 from .textfiles import read_text
@@ -19,7 +19,11 @@ MAX_BYTES = 2**20
 MAX_VALUES = 20_000
 
 
-def load_settings(model: type[M], path: Path) -> M:
+Version1 = Annotated[Literal[1], BeforeValidator(lambda given: 1 if given == "1" else given)]
+
+
+def read_settings(path: Path) -> tuple[dict[str, Any], Callable[[FieldPath], str]]:
+    """The settings as they were written, and a function that says where each one is."""
     text = read_text(path, MAX_BYTES)
     try:
         lines = _line_numbers(path, yaml.compose(text, yaml.SafeLoader))
@@ -39,7 +43,7 @@ def load_settings(model: type[M], path: Path) -> M:
 
     # A key with nothing after it is a setting left at its default.
     given = {key: value for key, value in (settings or {}).items() if value is not None}
-    return validate(model, given, locate)
+    return given, locate
 
 
 def validate(model: type[M], settings: object, locate: Callable[[FieldPath], str]) -> M:
@@ -53,11 +57,13 @@ def validate(model: type[M], settings: object, locate: Callable[[FieldPath], str
     elif error["type"] == "extra_forbidden":
         similar = get_close_matches(field[-1], model.model_fields) if len(field) == 1 else []
         problem = "no such setting" + (f"; did you mean {similar[0]}?" if similar else "")
+    elif field[-1:] in (("token",), ("key",)):
+        problem = "expected text"
     elif error["type"] in ("model_type", "dict_type"):
         problem = f"expected settings as `name: value`, not {error['input']!r:.80}"
     else:
         problem = f"{error['msg'].removeprefix('Input ')}, not {error['input']!r:.80}"
-    raise ConfigError(f"{locate(field)}: {'.'.join(field)}: {problem}")
+    raise ConfigError(": ".join(filter(None, (locate(field), ".".join(field), problem))))
 
 
 def _line_numbers(path: Path, root: yaml.Node | None) -> dict[FieldPath, int]:

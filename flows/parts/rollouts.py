@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from tangram_prefect import ConfigError, Trajectory, trajectory
+from tangram_prefect import ConfigError, Trajectory, publish_progress, publish_summary, trajectory
 
 # Flows that name one file share one pool.
 POOL = os.environ.get("TANGRAM_POOL") or Path(__file__).parents[2] / "blocks" / "models.yaml"
@@ -50,10 +50,14 @@ async def roll_out(
                 current.reward = await attempt(question, current)
         with Path(out, "trajectories.jsonl").open("a") as file:
             file.write(json.dumps(current.to_dict()) + "\n")
+        advance()
         return current
 
-    done = await asyncio.gather(*(one(*each) for each in [*enumerate(questions)] * group_size))
+    with publish_progress(len(questions) * group_size) as advance:
+        done = await asyncio.gather(*(one(*each) for each in [*enumerate(questions)] * group_size))
     rewards = [each.reward for each in done if each.reward is not None]
     if not rewards:
         raise RuntimeError(f"nothing was scored: {done[0].cause if done else 'no questions'}")
-    return {"trajectories": len(done), "scored": len(rewards), "mean_reward": fmean(rewards)}
+    summary = {"trajectories": len(done), "scored": len(rewards), "mean_reward": fmean(rewards)}
+    publish_summary(summary)
+    return summary

@@ -11,9 +11,12 @@ from importlib.metadata import version
 from cyclopts import App, CycloptsError, Parameter
 
 from ..errors import ConfigError, InfrastructureError
+from .blocks import save
 from .demo import demo
 from .doctor import doctor
+from .init import init
 from .output import Report, printable
+from .serve import serve
 from .simulate import simulate
 from .sql import sql
 from .status import clean, status
@@ -27,8 +30,10 @@ app = App(
     version=lambda: version("tangram-prefect"),
     default_parameter=Parameter(negative=()),
 )
-for subcommand in (demo, step, simulate, sql, status, clean, doctor):
+for subcommand in (demo, init, step, serve, simulate, sql, status, clean, doctor):
     app.command(subcommand)
+app.command(App(name="blocks", help="Keep pools, API limits, services and prices in Prefect."))
+app["blocks"].command(save)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -60,6 +65,9 @@ def _show(report: Report, as_json: bool) -> int:
             report.show()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if report.afterwards:
+        with _stdout_to_stderr(as_json):
+            report.afterwards()
     return _fail(report.failure, FAILURE, as_json=False) if report.failure else 0
 
 

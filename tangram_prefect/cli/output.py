@@ -21,6 +21,8 @@ class Report:
     data: dict[str, Any]
     parts: list[Table | str] = field(default_factory=list)
     failure: str | None = None
+    # For a command that goes on once it has reported.
+    afterwards: Callable[[], None] | None = None
 
     def show(self) -> None:
         # Into a pipe, rows are not wrapped.

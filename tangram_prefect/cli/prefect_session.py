@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..errors import ConfigError, InfrastructureError
+from ..orchestration.server_settings import batch_in_temporary_server
 from ..rollout.summary import StepSummary
 from .output import say
 
@@ -25,12 +26,17 @@ _DEFAULTS = {
 }
 
 
+def apply_defaults() -> None:
+    """Before Prefect is imported, which is when it reads its settings."""
+    for variable, value in _DEFAULTS.items():
+        os.environ.setdefault(variable, value)
+    batch_in_temporary_server()
+
+
 async def run_as_flow(
     name: str, work: Callable[[], Coroutine[Any, Any, None]], summary: StepSummary
 ) -> None:
-    for variable, value in _DEFAULTS.items():
-        os.environ.setdefault(variable, value)
-    # Prefect reads its settings as it is imported.
+    apply_defaults()
     from prefect import flow
 
     from ..orchestration.artifacts import publish_summary

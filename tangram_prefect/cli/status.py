@@ -5,7 +5,6 @@ from typing import Any
 
 from rich.table import Table
 
-from ..errors import InfrastructureError
 from ..scheduling.resources import format_bytes
 from ..units import format_cores
 from .output import JsonFlag, Report, table
@@ -13,33 +12,35 @@ from .output import JsonFlag, Report, table
 MAX_ROWS_SHOWN = 40
 
 
-def status(*, json: JsonFlag = False) -> Report:
-    """Show who holds what, and what waits and why, in each pool that uses this TANGRAM_HOME."""
+def status(*, pool: str | None = None, json: JsonFlag = False) -> Report:
+    """Show who holds what, and what waits and why, in each pool that uses this TANGRAM_HOME.
+
+    Parameters
+    ----------
+    pool
+        A served pool's address, to ask that one instead.
+    """
+    from ..pool.pool import Pool
     from ..pool.status import ask_pools
 
-    pools = list(ask_pools())
+    pools = [Pool(address=pool)._describe()] if pool else list(ask_pools())
     parts = [part for pool in pools for part in _describe(pool)]
     return Report({"pools": pools}, parts or ["No pool is running."])
 
 
 def clean(*, json: JsonFlag = False) -> Report:
     """Remove what dead processes have left. Nothing of a live one's is touched."""
-    from ..managers import cgroups
     from ..pool.status import clear_abandoned
-    from ..sandbox import scratch
-    from ..sandbox.engine import Engine
+    from ..sandbox.leftovers import clear_leftovers
     from ..telemetry.schema import tangram_home
     from ..telemetry.store import compact
 
-    cleared: dict[str, Any] = {"cgroups": cgroups.clear_abandoned()}
-    cleared["folders"] = scratch.clear_abandoned()
+    cleared = clear_leftovers()
     clear_abandoned()
     compact(tangram_home())
-    try:
-        cleared["docker"] = Engine().cleared
-        docker = f"{cleared['docker']} containers and snapshots"
-    except InfrastructureError:
-        cleared["docker"], docker = None, "nothing in Docker, as no engine answers"
+    docker = f"{cleared['docker']} containers and snapshots"
+    if cleared["docker"] is None:
+        docker = "nothing in Docker, as no engine answers"
     removed = f"Removed {cleared['cgroups']} cgroups, {cleared['folders']} folders and {docker}."
     return Report(cleared, [removed])
 
@@ -62,6 +63,13 @@ def _describe(pool: dict[str, Any]) -> Iterator[Table | str]:
         (each["name"], str(each["count"]), each["waits_for"], f"{each['longest_s']:.1f} s")
         for each in pool["waiting"]
     ]
+    nodes = [
+        (node["name"], str(node["cpus"]), format_bytes(node["memory_bytes"]), str(node["gpus"]))
+        for node in pool["nodes"]
+    ]
+    clients = [(str(each["pid"]), f"{each['weight']:g}") for each in pool["clients"]]
+    yield from _section(nodes if len(nodes) > 1 else [], ("node", "cpus", "memory", "GPUs"))
+    yield from _section(clients, ("client process", "weight"))
     yield from _section(running, ("running", "holds", "for", "trajectory"))
     yield from _section(sandboxes, ("sandbox", "backend", "state", "reserved", "trajectory"))
     yield from _section(waiting, ("waiting", "count", "waits for", "longest"))

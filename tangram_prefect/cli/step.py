@@ -12,7 +12,6 @@ from ..telemetry.schema import tangram_home
 from .output import JsonFlag, Report, progress_bar, table
 
 if TYPE_CHECKING:
-    from ..pool.pool import Pool
     from ..rollout.step import Step
 
 
@@ -28,7 +27,7 @@ def step(
     backend: str = "auto",
     image: str | None = None,
     memory: str | None = None,
-    pool: Path | None = None,
+    pool: str | None = None,
     cpus: int | None = None,
     scheduler: str | None = None,
     objective: str | None = None,
@@ -65,7 +64,8 @@ def step(
     memory
         Each sandbox's limit. By default, 512MiB.
     pool
-        A pool file. By default TANGRAM_POOL, else this machine.
+        A pool file, tangram-pool/BLOCK or a served pool's address. By default TANGRAM_POOL, else
+        this machine.
     cpus
         Override the pool's cores.
     scheduler
@@ -93,6 +93,8 @@ def step(
     from dataclasses import replace
 
     from ..context import rl_step
+    from ..pool.lookup import resolve_pool
+    from ..pool.pool import pool_from_config
     from ..rollout.agents import is_endpoint
     from ..rollout.chat_agent import ChatAgent
     from ..rollout.step import run_step
@@ -102,7 +104,9 @@ def step(
     check_seconds("--verifier-timeout", verifier_timeout)
     if group < 1:
         raise ConfigError(f"--group must be at least 1, not {group}")
-    chosen_pool = _pool(pool, _given(cpus=cpus, scheduler=scheduler, objective=objective))
+    pool_config = resolve_pool(pool)._config
+    pool_config = pool_config.overridden(cpus=cpus, scheduler=scheduler, objective=objective)
+    chosen_pool = pool_from_config(pool_config)
     loaded = [replace(task, timeout=verifier_timeout) for task in load_tasks(tasks, limit)]
     sampling = _given(max_tokens=max_tokens, temperature=temperature)
     chosen_agent: object = agent
@@ -134,14 +138,6 @@ def step(
     )
     rows = [*summary.rows(), ("Results", str(out))]
     return Report({**summary.to_dict(), "out": str(out)}, [table(rows)], failure)
-
-
-def _pool(file: Path | None, overrides: dict[str, Any]) -> "Pool":
-    from ..pool.config import PoolConfig
-    from ..pool.pool import pool_from_config, resolve_pool
-
-    PoolConfig.from_arguments(**overrides)
-    return pool_from_config(resolve_pool(file)._config.model_copy(update=overrides))
 
 
 async def _as_flow(rollout: "Step", roll_out: Callable[[], Coroutine[Any, Any, None]]) -> None:

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache
 from pkgutil import resolve_name
 from types import FunctionType
@@ -33,6 +33,7 @@ class Worker(logging.Handler):
         self._connection = connection
         self._sending = threading.Lock()
         self._setting: object = None
+        self._own_path = list(sys.path)
 
     def serve(self) -> None:
         incoming = self._connection.makefile("rb")
@@ -64,8 +65,11 @@ class Worker(logging.Handler):
     def _prepare(self, call: Call, grant: Grant) -> None:
         setting = call.place, grant.cpus
         if setting != self._setting:
-            directory, sys.path[:], self._file = pickle.loads(call.place)
-            os.chdir(directory)
+            directory, search_path, self._file = pickle.loads(call.place)
+            # On another machine, the caller's folders may not exist.
+            sys.path[:] = dict.fromkeys([*search_path, *self._own_path])
+            with suppress(FileNotFoundError, PermissionError):
+                os.chdir(directory)
             os.environ.update(thread_counts(grant.cpus))
             self._setting = setting
 

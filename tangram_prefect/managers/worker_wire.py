@@ -2,6 +2,7 @@
 
 import pickle
 import struct
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,6 +28,8 @@ class Call(NamedTuple):
     announce_start: bool
     # A context manager to run it in, as "module:name", with its pickled argument.
     surround: tuple[str, bytes] | None = None
+    # The variables of a served pool's client, for a worker that has to be started.
+    environment: Mapping[str, str] | None = None
 
 
 @dataclass(slots=True)
@@ -51,7 +54,7 @@ class LogLine:
 def frame_call(name: str, call: Call, grant: Grant) -> bytes:
     """As bare tuples, which pickle several times faster than their classes."""
     held = grant.action_id, grant.node, grant.cpus, grant.cores, grant.devices, grant.memory_bytes
-    return frame((name, tuple(call), (*held, grant.apis)))
+    return frame((name, call[:-1], (*held, grant.apis)))
 
 
 def frame(message: object) -> bytes:

@@ -22,6 +22,9 @@ from .processes import (
 )
 from .worker_wire import LENGTH, LOGGED, RETURNED, STARTED, Call, CallResult, LogLine, frame_call
 
+# Idle workers beyond one for each cpu, so that clients which take turns keep theirs warm.
+SPARE_WORKERS = 32
+
 _LAUNCH = (
     "import sys; sys.path[:] = sys.argv[3:]; "
     "from tangram_prefect.managers.worker_main import main; main()"
@@ -34,6 +37,7 @@ class Worker(asyncio.Protocol):
     def __init__(self) -> None:
         self.cores: Collection[int] | None = None
         self.devices: tuple[int, ...] = ()
+        self.client: str | None = None
         self.alive = True
         self._received = bytearray()
         self._reply: asyncio.Future[CallResult | None] | None = None
@@ -135,25 +139,37 @@ class Worker(asyncio.Protocol):
 
 
 class Workers:
-    """Starts workers as they are needed, which is never more than there are grants."""
+    """Starts workers as they are needed: for each client, never more than it has had grants.
 
-    def __init__(self, device_names: Mapping[int, str]) -> None:
+    A worker serves one client, since it keeps that one's modules and environment.
+    """
+
+    def __init__(self, device_names: Mapping[int, str], cpus: int) -> None:
         self._device_names = device_names
+        self._most_idle = cpus + SPARE_WORKERS
         self._idle: list[Worker] = []
         self._all: set[Worker] = set()
 
-    async def take(self, grant: Grant) -> Worker:
+    async def take(
+        self, grant: Grant, client: str | None, environment: Mapping[str, str] | None
+    ) -> Worker:
         for worker in [each for each in self._idle if not each.alive]:
             await self._retire(worker)
+        own = [each for each in self._idle if each.client == client]
         # CUDA fixes the visible devices at first use, so a worker stays with those it had.
-        usable = [each for each in self._idle if each.devices == grant.devices]
-        if usable:
+        if usable := [each for each in own if each.devices == grant.devices]:
             worker = next((each for each in usable if each.cores == grant.cores), usable[-1])
             self._idle.remove(worker)
             return worker
-        if self._idle:
-            await self._retire(self._idle[0])
-        return await to_the_end(self._start(grant))
+        if own or len(self._idle) >= self._most_idle:
+            await self._retire((own or self._idle)[0])
+        return await to_the_end(self._start(grant, client, environment or {}))
+
+    async def dismiss(self, client: str) -> None:
+        doomed = {worker for worker in self._all if worker.client == client}
+        self._idle = [worker for worker in self._idle if worker not in doomed]
+        await to_the_end(asyncio.gather(*(worker.kill() for worker in doomed)))
+        self._all -= doomed
 
     def give_back(self, worker: Worker) -> None:
         if worker.alive:
@@ -164,11 +180,15 @@ class Workers:
     async def close(self) -> None:
         await asyncio.gather(*(worker.kill() for worker in self._all))
 
-    async def _start(self, grant: Grant) -> Worker:
+    async def _start(
+        self, grant: Grant, client: str | None, environment: Mapping[str, str]
+    ) -> Worker:
         worker = Worker()
-        worker.devices = grant.devices
+        worker.devices, worker.client = grant.devices, client
         visible = ",".join(self._device_names.get(device, "-1") for device in grant.devices)
-        await worker.start({"CUDA_VISIBLE_DEVICES": visible} if visible else {})
+        await worker.start(
+            {**environment, "CUDA_VISIBLE_DEVICES": visible} if visible else environment
+        )
         self._all.add(worker)
         return worker
 

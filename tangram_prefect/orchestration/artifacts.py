@@ -1,6 +1,7 @@
 """A step's summary as a Prefect artifact."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from prefect.artifacts import MarkdownArtifact
@@ -11,12 +12,18 @@ from .runs import label_work_with_flow_runs
 label_work_with_flow_runs()
 
 
-def publish_summary(summary: StepSummary, key: str = "step-summary") -> None:
-    """Attach the summary to the current flow run. It works in sync and async flows alike."""
-    rows = [f"| {_as_text(name)} | {_as_text(value)} |" for name, value in summary.rows()]
+def publish_summary(summary: StepSummary | Mapping[str, object], key: str = "step-summary") -> None:
+    """Attach a step's summary, or figures of your own, to the current flow run, sync or async."""
+    figures = summary.rows() if isinstance(summary, StepSummary) else map(_row, summary.items())
+    rows = [f"| {_as_text(name)} | {_as_text(value)} |" for name, value in figures]
     table = "\n".join(["| Step | |", "|---|---|", *rows])
     artifact: Any = MarkdownArtifact(key=key, markdown=table, description="Rollout step")
     artifact.create(_sync=True)
+
+
+def _row(figure: tuple[str, object]) -> tuple[str, str]:
+    name, value = figure
+    return str(name), f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
 def _as_text(value: str) -> str:

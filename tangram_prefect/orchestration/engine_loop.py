@@ -16,6 +16,7 @@ from prefect.states import State
 from ..context import active_grant, current_origin, open_sandboxes
 from ..loops import LoopThread
 from ..pool.declared import ActionSpec
+from .backlog import note_task_run
 from .body import Args, Body, Kwargs
 from .futures import ActionFuture
 from .light import failure_state, run_light
@@ -136,6 +137,7 @@ class EngineLoop:
                 return await body.run(args, kwargs, age, passage.close)
             finally:
                 passage.close()
+                note_task_run()
                 # Let the action that got our grant start, before the engine's bookkeeping.
                 await asyncio.sleep(0)
 

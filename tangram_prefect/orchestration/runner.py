@@ -10,15 +10,17 @@ from prefect.context import FlowRunContext
 from prefect.futures import PrefectFuture
 from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
-from ..pool.pool import PoolLike, resolve_pool
+from ..pool.lookup import PoolLike, resolve_pool
 from .body import Args, Body, Kwargs
 from .engine_loop import EngineLoop
 from .futures import ActionFuture, TaskFuture
 from .runs import label_work_with_flow_runs
 from .scheduled_task import ScheduledTask
+from .server_settings import batch_in_temporary_server
 from .tags import tagged_body
 
 label_work_with_flow_runs()
+batch_in_temporary_server()
 
 
 class TangramTaskRunner(TaskRunner[Any]):
@@ -28,8 +30,9 @@ class TangramTaskRunner(TaskRunner[Any]):
     actions still under way; when it fails or is cancelled, the runner kills them.
 
     Args:
-        pool: A `Pool` or the path of a YAML file. By default the enclosing flow's or `with`
-            block's pool, else the file named by TANGRAM_POOL, else this machine.
+        pool: A `Pool`, a YAML file's path, a `PoolBlock` or "tangram-pool/NAME", or a served
+            pool's address. By default the enclosing flow's or `with` block's pool, else what
+            TANGRAM_POOL names, else this machine.
         max_workers: How many plain tasks run at once, and as many actions that have no vector.
     """
 
@@ -45,19 +48,19 @@ class TangramTaskRunner(TaskRunner[Any]):
         return isinstance(other, TangramTaskRunner) and self._settings() == other._settings()
 
     def __hash__(self) -> int:
-        return hash(self._settings())
+        return hash(self._max_workers)  # A block has no hash.
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), self._settings()
 
     def __enter__(self) -> Self:
         pool = resolve_pool(self._pool)
+        self._exits = ExitStack()
+        self._exits.enter_context(pool)
         super().__enter__()
         self._lock = threading.Lock()
         self._engine: EngineLoop | None = None
         self._flow: FlowRunContext | None = None
-        self._exits = ExitStack()
-        self._exits.enter_context(pool)
         self._exits.callback(self._close_engine)
         self._threads = self._exits.enter_context(ThreadPoolTaskRunner[Any](self._max_workers))
         return self

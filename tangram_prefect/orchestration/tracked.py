@@ -19,6 +19,7 @@ from prefect.task_engine import run_task_async
 
 from ..errors import RefusedError
 from ..loops import in_thread
+from .backlog import note_task_run
 from .body import Body
 
 TAG_PREFIX = "tangram:"
@@ -49,10 +50,16 @@ def for_direct_call(task: Task[..., Any], body: Body) -> Task[..., Any]:
     """For the engine on the caller's own thread or loop."""
 
     async def awaited(*args: Any, **kwargs: Any) -> Any:
-        return await body.run(args, kwargs)
+        try:
+            return await body.run(args, kwargs)
+        finally:
+            note_task_run()
 
     def blocking(*args: Any, **kwargs: Any) -> Any:
-        return body.run_blocking(args, kwargs)
+        try:
+            return body.run_blocking(args, kwargs)
+        finally:
+            note_task_run()
 
     return engine_task(task, awaited if body.is_async else blocking)
 

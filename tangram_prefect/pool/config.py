@@ -1,7 +1,7 @@
 """A pool's settings, from keyword arguments or a YAML file."""
 
-from pathlib import Path
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -10,17 +10,21 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainValidator,
+    SecretStr,
     TypeAdapter,
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 
+from ..errors import ConfigError
 from ..managers.gpu.config import ServiceConfig
 from ..scheduling.catalog import DEFAULT_SCHEDULER, check_objective, check_scheduler_name
 from ..scheduling.quotas import ApiLimit, Rate
-from ..settings_files import load_settings, validate
+from ..settings_files import Version1, validate
 from ..units import parse_cores, parse_duration, parse_rate, parse_size
+from .served.address import check_weight, parse_address
 
 
 def _not_a_flag(value: object) -> object:
@@ -72,23 +76,52 @@ def _parse_gpus(value: object) -> tuple[int, ...] | Literal["all"]:
         ) from None
 
 
+def _check_address(address: str) -> str:
+    parse_address(address)
+    return address
+
+
+def _check_ray_address(address: str) -> str:
+    """Ray would take other words, such as "local", as an order to start a cluster."""
+    if not re.fullmatch(r"auto|[^\s/]+:[0-9]{1,5}", address):
+        raise ValueError(f"expected auto, or the HOST:PORT of a Ray head, not {address!r:.80}")
+    return address
+
+
+_OR_A_BLOCK = BeforeValidator(lambda given: getattr(given, "_pool_part", lambda: given)())
+_OF_A_CLIENT = {"address", "weight", "token"}
+
+
 class PoolConfig(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    version: Annotated[Literal[1], BeforeValidator(lambda given: 1 if given == "1" else given)] = 1
+    version: Version1 = 1
     cpus: Annotated[Count, Field(le=65536)] | None = None
     cpuset: Annotated[tuple[int, ...], BeforeValidator(parse_cores)] | None = None
     memory: Annotated[int, BeforeValidator(parse_size), Field(gt=0)] | None = None
     gpus: Annotated[tuple[int, ...] | Literal["all"], PlainValidator(_parse_gpus)] = ()
     device_type: Literal["cuda", "cpu"] = "cuda"
     device_memory: Annotated[int, BeforeValidator(parse_size), Field(gt=0)] | None = None
-    services: dict[str, ServiceConfig] = {}
-    apis: dict[str, ApiConfig] = {}
+    services: dict[str, Annotated[ServiceConfig, _OR_A_BLOCK]] = {}
+    apis: dict[str, Annotated[ApiConfig, _OR_A_BLOCK]] = {}
     scheduler: Annotated[str, AfterValidator(check_scheduler_name)] = DEFAULT_SCHEDULER
     objective: Annotated[str, AfterValidator(check_objective)] = "act"
     max_wait: Annotated[float, PlainValidator(parse_duration)] | None = None
     max_starts: Count | None = None
     image_budget: Annotated[int, BeforeValidator(parse_size)] = 50 * 2**30
+    ray: Annotated[str, AfterValidator(_check_ray_address)] | None = None
+    address: Annotated[str, AfterValidator(_check_address)] | None = None
+    weight: Annotated[float, PlainValidator(check_weight)] | None = None
+    token: SecretStr | None = None
+
+    @model_validator(mode="after")
+    def _is_client_or_host(self) -> Self:
+        given = self.model_fields_set - {"version"}
+        if self.address and (stray := given - _OF_A_CLIENT):
+            raise ValueError(f"{min(stray)} is the server's to set, so it cannot go with address")
+        if not self.address and (stray := given & _OF_A_CLIENT):
+            raise ValueError(f"{min(stray)} is for a served pool, and needs its address")
+        return self
 
     @field_validator("services")
     @classmethod
@@ -107,6 +140,10 @@ class PoolConfig(BaseModel):
         given = {name: value for name, value in arguments.items() if value is not None}
         return validate(cls, given, lambda _: "Pool")
 
-    @classmethod
-    def from_file(cls, path: Path) -> "PoolConfig":
-        return load_settings(cls, path)
+    def overridden(self, **arguments: object) -> "PoolConfig":
+        """With those of a command's options that were given."""
+        checked = PoolConfig.from_arguments(**arguments)
+        changes = {name: getattr(checked, name) for name in checked.model_fields_set}
+        if changes and self.address:
+            raise ConfigError(f"--{min(changes)} is the server's to set, as the pool is served")
+        return self.model_copy(update=changes)

@@ -137,6 +137,10 @@ class Dispatcher:
         with self._lock:
             self._feed(event)
 
+    def between_events(self, work: Callable[[], None]) -> None:
+        with self._lock:
+            work()
+
     def close(self) -> None:
         """Accept nothing more, and fail whatever waits."""
         with self._lock:

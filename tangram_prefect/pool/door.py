@@ -86,6 +86,9 @@ class Door(Protocol):
 
     async def list_sandboxes(self) -> list[SandboxInfo]: ...
 
+    async def find_sandbox(self, sandbox: str) -> SandboxInfo | None:
+        """Any client's, where `list_sandboxes` gives only the caller's."""
+
     async def snapshot(self, sandbox: str) -> str: ...
 
     async def delete_snapshot(self, snapshot: str) -> None: ...
@@ -93,6 +96,9 @@ class Door(Protocol):
     async def keep_warm(self, request: Request, spec: SandboxSpec, count: int) -> int: ...
 
     async def prefetch(self, spec: SandboxSpec) -> None: ...
+
+    async def describe(self) -> dict[str, Any]:
+        """What `tangram status` shows."""
 
     def declare_api(self, name: str, limit: ApiLimit) -> None:
         """Give an API this limit, unless the pool has one for it."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import socket
 import threading
 import time
 from collections import Counter
@@ -18,8 +19,8 @@ from ..scheduling.events import Request
 from ..scheduling.resources import Grant
 from .declared import ActionSpec, new_request
 from .door import Door, Outcome
+from .lookup import current_door
 from .outcomes import outcome_of, with_cost
-from .pool import current_door
 
 T = TypeVar("T")
 
@@ -146,7 +147,7 @@ class _SyncBody(Generic[T]):
 
     def run(self) -> T:
         outcome = Outcome("completed")
-        token, before = active_grant.set(self._grant), _pin_thread(self._grant.cores)
+        token, before = active_grant.set(self._grant), _pin_thread(_cores_here(self._grant))
         used = time.thread_time()
         ending: object = None
         try:
@@ -169,6 +170,11 @@ class _SyncBody(Generic[T]):
     def _begin(self) -> T:
         self._door.began(self._grant.action_id)
         return self._body()
+
+
+def _cores_here(grant: Grant) -> tuple[int, ...]:
+    """Another machine's core numbers mean nothing on this one."""
+    return grant.cores if grant.node == socket.gethostname() else ()
 
 
 def _pin_thread(cores: tuple[int, ...]) -> tuple[int, ...]:

@@ -12,8 +12,8 @@ from ..errors import ConfigError
 from ..managers.worker_wire import Call, CallResult, LogLine
 from .declared import ActionSpec, new_request
 from .in_process import timeout_error
+from .lookup import current_door
 from .pickling import dump_arguments, dump_function
-from .pool import current_door
 
 
 def pack_call(

@@ -1,69 +1,77 @@
 """A pool's sandboxes and snapshots, from the grant of memory to its return. On the pool's loop."""
 
 import asyncio
-from collections.abc import Mapping
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
 from ..context import new_id
 from ..errors import ConfigError, InfrastructureError
 from ..loops import to_the_end
-from ..notices import logger
 from ..sandbox.messages import SandboxInfo, SandboxSpec
-from ..sandbox.session import Session
-from ..sandbox.snapshots import take_snapshot
-from ..sandbox.source import Source
 from ..scheduling.events import Request
 from .dispatcher import Dispatcher
 from .door import Outcome
-from .node import Node
+from .local_sandboxes import CLOSED_IN_USE
+from .node import Node, Remains, Sandboxes, Started
 from .outcomes import outcome_of
 from .recorder import Recorder
+from .ticket import Ticket
 
 
 class NoRoomError(Exception):
     """A spare sandbox never waits for memory."""
 
 
+@dataclass(slots=True)
+class _Placed:
+    node: Node
+    spec: SandboxSpec
+    # None until it is running.
+    started: Started | None = None
+
+
+@dataclass(slots=True)
+class _Snapshot:
+    id: str
+    node: Node
+    # Its owner, and the forks that have yet to start.
+    users: int = 1
+
+    async def release(self) -> None:
+        self.users -= 1
+        if not self.users:
+            await to_the_end(self.node.sandboxes.delete_snapshot(self.id))
+
+
 class Keeper:
     def __init__(
-        self, nodes: Mapping[str, Node], dispatcher: Dispatcher, recorder: Recorder
+        self, node_named: Callable[[str], Node], dispatcher: Dispatcher, recorder: Recorder
     ) -> None:
-        self._nodes, self._dispatcher, self._recorder = nodes, dispatcher, recorder
-        self._snapshots: dict[str, tuple[str, Source]] = {}
+        self._node_named, self._dispatcher, self._recorder = node_named, dispatcher, recorder
+        self._placed: dict[str, _Placed] = {}
+        self._snapshots: dict[str, _Snapshot] = {}
         self._closing: dict[str, asyncio.Future[None]] = {}
 
     async def open(self, request: Request, spec: SandboxSpec, spare: str | None = None) -> None:
         """Start a sandbox, or give the request a spare one that is running already."""
-        session = source = None
+        snapshot = self._retain(spec.snapshot) if spec.snapshot else None
         try:
-            if spec.snapshot:
-                request.node, source = self._snapshot(spec.snapshot)
-                source.retain()
+            if snapshot:
+                request.node = snapshot.node.spec.name
             if spare:
-                request.node, session = self._hand_over(spare)
-            ticket, decided = self._dispatcher.queue(request)
-            if request.spare and not (ticket.grant or decided.done()):
-                self._dispatcher.withdraw(request.id)
-                raise NoRoomError
-            if session and not ticket.grant:
-                # Others were ahead of it for the memory.
-                await session.close()
-                session = None
-            await decided
-            assert ticket.grant is not None
-            node = self._nodes[ticket.grant.node]
-            if session is None:
-                source = source or await node.backends.resolve(spec)
-                session = await node.start_sandbox(ticket, spec, source)
-            node.sessions[request.id] = session
+                self._hand_over(spare, request)
+            ticket = await self._reserve_memory(request)
+            if request.id not in self._placed:
+                await self._start(ticket, spec)
             self._dispatcher.began(request.id)
         except BaseException as error:
-            if session:
-                await session.close()
             await self.close(request.id, outcome_of(error))
             raise
         finally:
-            if source:
-                await to_the_end(source.release())
+            if snapshot:
+                await snapshot.release()
 
     async def close(self, sandbox: str, outcome: Outcome | None = None) -> None:
         """All who ask return only once it is gone."""
@@ -72,75 +80,106 @@ class Keeper:
             self._closing[sandbox].add_done_callback(lambda _: self._closing.pop(sandbox))
         await to_the_end(self._closing[sandbox])
 
-    def session(self, sandbox: str) -> Session:
-        return (self._node_of(sandbox) or next(iter(self._nodes.values()))).session(sandbox)
+    def host_of(self, sandbox: str) -> Sandboxes:
+        return self._find(sandbox).node.sandboxes
 
     def describe(self, sandbox: str) -> SandboxInfo:
-        session, ticket = self.session(sandbox), self._dispatcher.tickets[sandbox]
-        box, grant = session.enclosure, ticket.grant
-        assert grant is not None
+        placed = self._find(sandbox)
+        request, started = self._dispatcher.tickets[sandbox].request, placed.started
+        assert started is not None
         return SandboxInfo(
             id=sandbox,
-            node=grant.node,
-            backend=box.source.backend,
-            image=box.source.image,
-            workdir=box.workdir,
-            state="lost" if box.channel.closed else "paused" if session.paused else "running",
-            trajectory=ticket.request.origin.trajectory,
-            memory_bytes=grant.memory_bytes,
-            spec=box.spec,
+            node=placed.node.spec.name,
+            backend=started.backend,
+            image=started.image,
+            workdir=started.workdir,
+            state=placed.node.sandboxes.state(sandbox),
+            trajectory=request.origin.trajectory,
+            memory_bytes=request.needs.memory,
+            spec=placed.spec,
         )
 
     def describe_all(self, spares: bool = False) -> list[SandboxInfo]:
-        open_now = (sandbox for node in self._nodes.values() for sandbox in node.sessions)
         tickets = self._dispatcher.tickets
-        return [self.describe(each) for each in open_now if tickets[each].request.spare == spares]
+        running = (tickets[each] for each, placed in self._placed.items() if placed.started)
+        return [self.describe(t.request.id) for t in running if t.request.spare == spares]
 
     async def snapshot(self, sandbox: str) -> str:
-        node = self.describe(sandbox).node
-        self._snapshots[snapshot := new_id()] = node, await take_snapshot(self.session(sandbox))
-        return snapshot
+        snapshot = _Snapshot(new_id(), self._find(sandbox).node)
+        try:
+            await snapshot.node.sandboxes.snapshot(sandbox, snapshot.id)
+        except asyncio.CancelledError:
+            await snapshot.release()  # Another machine may have finished it meanwhile.
+            raise
+        self._snapshots[snapshot.id] = snapshot
+        return snapshot.id
 
     async def delete_snapshot(self, snapshot: str) -> None:
-        """Its files go once the last sandbox forked from it has closed."""
         if known := self._snapshots.pop(snapshot, None):
-            await to_the_end(known[1].release())
+            await known.release()
 
     async def close_all(self) -> None:
         tickets = list(self._dispatcher.tickets.values())
         await asyncio.gather(*(self.close(t.request.id) for t in tickets if t.request.is_sandbox))
-        for snapshot in list(self._snapshots):
-            await self.delete_snapshot(snapshot)
 
-    def _snapshot(self, snapshot: str) -> tuple[str, Source]:
+    def _find(self, sandbox: str) -> _Placed:
+        if sandbox not in self._placed:
+            raise InfrastructureError(CLOSED_IN_USE)
+        return self._placed[sandbox]
+
+    def _retain(self, snapshot: str) -> _Snapshot:
         if snapshot not in self._snapshots:
             raise ConfigError("the snapshot has been deleted, or its pool has been closed")
+        self._snapshots[snapshot].users += 1
         return self._snapshots[snapshot]
 
-    def _hand_over(self, spare: str) -> tuple[str, Session]:
-        node = self._node_of(spare)
-        assert node is not None
-        session = node.sessions.pop(spare)
-        self._release(spare, Outcome("handed_over"), session)
-        return node.spec.name, session
+    def _hand_over(self, spare: str, request: Request) -> None:
+        placed = self._placed[request.id] = self._placed.pop(spare)
+        placed.node.sandboxes.rename(spare, request.id)
+        request.node = placed.node.spec.name
+        self._release(spare, Outcome("handed_over"), placed.started, Remains())
+
+    async def _reserve_memory(self, request: Request) -> Ticket:
+        ticket, decided = self._dispatcher.queue(request)
+        if request.spare and not (ticket.grant or decided.done()):
+            self._dispatcher.withdraw(request.id)
+            raise NoRoomError
+        if not ticket.grant and (spare := self._placed.pop(request.id, None)):
+            # Others were ahead of it for the memory.
+            await to_the_end(spare.node.sandboxes.close(request.id))
+        await decided
+        return ticket
+
+    async def _start(self, ticket: Ticket, spec: SandboxSpec) -> None:
+        assert ticket.grant is not None
+        sandbox, node = ticket.request.id, self._node_named(ticket.grant.node)
+        placed = self._placed[sandbox] = _Placed(node, spec)
+        placed.started = await node.sandboxes.start(sandbox, spec, partial(_note_stage, ticket))
+        if sandbox not in self._placed:
+            await to_the_end(node.sandboxes.close(sandbox))
+            raise InfrastructureError(CLOSED_IN_USE)
 
     async def _close(self, sandbox: str, outcome: Outcome | None) -> None:
-        node = self._node_of(sandbox)
-        session = node.sessions.pop(sandbox) if node else None
+        placed, remains = self._placed.pop(sandbox, None), Remains()
         try:
-            if session:
-                await session.close()
-        except InfrastructureError as error:
-            logger.warning("A sandbox will be removed later: %s", error)
+            if placed:
+                remains = await placed.node.sandboxes.close(sandbox)
         finally:
             # Its memory goes back only now that its processes are gone.
-            death = session.death if session else None
-            self._release(sandbox, outcome or Outcome(*death or ("closed",)), session)
+            outcome = outcome or Outcome(*remains.death or ("closed",))
+            self._release(sandbox, outcome, placed.started if placed else None, remains)
 
-    def _release(self, sandbox: str, outcome: Outcome, session: Session | None) -> None:
+    def _release(
+        self, sandbox: str, outcome: Outcome, started: Started | None, remains: Remains
+    ) -> None:
         ticket, now = self._dispatcher.withdraw(sandbox)
         if ticket:
-            self._recorder.sandbox(ticket, outcome, session, now)
+            self._recorder.sandbox(ticket, outcome, started, remains, now)
 
-    def _node_of(self, sandbox: str) -> Node | None:
-        return next((node for node in self._nodes.values() if sandbox in node.sessions), None)
+
+def _note_stage(ticket: Ticket, stage: str) -> None:
+    ticket.preparing = stage
+    if stage == "boot":
+        ticket.boot_at = time.monotonic()
+    else:
+        ticket.waited_for = ticket.waited_for or stage

@@ -1,19 +1,23 @@
 """A pool in this process: the door with no socket behind it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from contextvars import Context
 from functools import partial
 from typing import Any, TypeVar
 
-from ..errors import RefusedError
-from ..loops import LoopThread
+from ..errors import InfrastructureError, RefusedError
+from ..loops import LoopThread, gather_all
 from ..managers.gpu.device import Restore
 from ..managers.worker_wire import Call, CallResult, LogLine
+from ..notices import logger
 from ..sandbox.messages import Command, ExecResult, SandboxInfo, SandboxSpec
 from ..scheduling.events import (
     ApiDeclared,
-    DeviceSettled,
+    ClientLeft,
+    Event,
+    NodeJoined,
+    NodeLeft,
     Origin,
     Prefetch,
     Request,
@@ -27,11 +31,12 @@ from .dispatcher import Dispatcher
 from .door import Outcome, Usage, Verdict
 from .errand import Errand
 from .keeper import Keeper
-from .node import Node
+from .node import Fleet, Node, NodeNews
 from .outcomes import outcome_of
+from .profile_file import ProfileFile
 from .recorder import Recorder
 from .spares import Spares
-from .status import StatusSocket, describe_pool
+from .status import StatusSocket, describe_nodes, describe_pool
 from .ticket import Ticket
 
 T = TypeVar("T")
@@ -40,56 +45,69 @@ T = TypeVar("T")
 class LocalPool:
     """Implements `Door`, which documents each method."""
 
+    is_lost = False
+
     def __init__(
         self,
-        nodes: list[Node],
+        fleet: Fleet,
         make_scheduler: Callable[[list[NodeSpec]], Scheduler],
         recorder: Recorder,
+        learnt: ProfileFile | None,
     ) -> None:
-        self._nodes = {node.spec.name: node for node in nodes}
-        self._recorder = recorder
-        self._thread = LoopThread("tangram-pool")
+        self.recorder, self._learnt = recorder, learnt
+        self.list_clients: Callable[[], list[dict[str, Any]]] = list
+        self.thread = LoopThread("tangram-pool")
+        self._nodes: dict[str, Node] = {}
         try:
-            for node in nodes:
-                self._thread.block_on(node.open(self._on_restore, self._on_device_settled))
+            nodes = self.thread.block_on(fleet.open(NodeNews(self._on_restore, self._tell)))
+            self._nodes.update((node.spec.name, node) for node in nodes)
             scheduler = make_scheduler([node.spec for node in nodes])
         except BaseException:
-            self._thread.stop(last_words=self._close_nodes)
+            self.thread.stop(last_words=self._close_nodes)
             raise
-        self._dispatcher = Dispatcher(scheduler, self._nodes, recorder, self._thread.loop)
+        self._dispatcher = Dispatcher(scheduler, self._nodes, recorder, self.thread.loop)
         self.began = self._dispatcher.began
         self.release = self._dispatcher.finish
-        self._keeper = Keeper(self._nodes, self._dispatcher, recorder)
-        self._spares = Spares(self._keeper, self._dispatcher, self._thread.spawn)
+        self._keeper = Keeper(self._node_named, self._dispatcher, recorder)
+        self._spares = Spares(self._keeper, self._dispatcher, self.thread.spawn)
         self._dispatcher.on_memory_wait = self._spares.make_room
         self._dispatcher.on_prefetch = self._prefetch_service
-        self._status = StatusSocket(self._describe)
-        self._thread.block_on(self._status.open())
+        self._status = StatusSocket(self.survey)
+        self.thread.block_on(self._status.open())
+        self.thread.call(
+            self.thread.spawn, fleet.follow(self._add_node, self._drop_node), Context()
+        )
+
+    @property
+    def node_count(self) -> int:
+        return len(self._nodes)
 
     async def acquire(self, request: Request) -> Grant:
         ticket, decided = self._dispatcher.queue(request)
         await decided
         grant = ticket.grant
         assert grant is not None
-        if grant.devices and (node := self._nodes[grant.node]).has_services:
+        if grant.devices and (node := self._node_named(grant.node)).spec.services:
             await self._hand_over(partial(node.prepare_devices, grant))
         return grant
 
     def call_service(self, request: Request, items: list[Any]) -> Coroutine[Any, Any, list[Any]]:
-        return self._schedule(request, Node.serve, items)
+        return self._schedule(request, "serve", items)
 
     async def use_service(self, action_id: str, items: list[Any]) -> list[Any]:
         if not ((ticket := self._dispatcher.tickets.get(action_id)) and (grant := ticket.grant)):
             raise RefusedError("the action that held this service has ended")
-        return await self._hand_over(partial(self._nodes[grant.node].run_service, ticket, items))
+        return await self._hand_over(
+            partial(self._node_named(grant.node).run_service, ticket, items)
+        )
 
     def call(
         self, request: Request, call: Call, log: Callable[[LogLine], None]
     ) -> Coroutine[Any, Any, CallResult]:
-        return self._schedule(request, Node.call, call, log)
+        return self._schedule(request, "call", call, log)
 
     def exec(self, request: Request, command: Command) -> Coroutine[Any, Any, ExecResult]:
-        return self._schedule(request, Node.exec, command)
+        return self._schedule(request, "exec", command)
 
     async def open_sandbox(self, request: Request, spec: SandboxSpec) -> SandboxInfo:
         async def work() -> SandboxInfo:
@@ -99,14 +117,14 @@ class LocalPool:
         return await self._hand_over(work)
 
     async def file_request(self, sandbox: str, operation: str, path: str, *rest: object) -> bytes:
-        session = partial(self._keeper.session, sandbox)
-        return await self._hand_over(lambda: session().file_request(operation, path, *rest))
+        host = partial(self._keeper.host_of, sandbox)
+        return await self._hand_over(lambda: host().file_request(sandbox, operation, path, *rest))
 
     async def kill_processes(self, sandbox: str) -> None:
-        await self._hand_over(lambda: self._keeper.session(sandbox).kill_processes())
+        await self._hand_over(lambda: self._keeper.host_of(sandbox).kill_processes(sandbox))
 
     async def set_paused(self, sandbox: str, paused: bool) -> None:
-        await self._hand_over(lambda: self._keeper.session(sandbox).set_paused(paused))
+        await self._hand_over(lambda: self._keeper.host_of(sandbox).set_paused(sandbox, paused))
 
     async def close_sandbox(self, sandbox: str) -> None:
         async def work() -> None:
@@ -122,6 +140,9 @@ class LocalPool:
 
         return await self._hand_over(work)
 
+    async def find_sandbox(self, sandbox: str) -> SandboxInfo | None:
+        return next((info for info in await self.list_sandboxes() if info.id == sandbox), None)
+
     async def snapshot(self, sandbox: str) -> str:
         return await self._hand_over(partial(self._keeper.snapshot, sandbox))
 
@@ -133,30 +154,55 @@ class LocalPool:
 
     async def prefetch(self, spec: SandboxSpec) -> None:
         async def work() -> None:
-            for node in self._nodes.values():
-                await (await node.backends.resolve(spec)).release()
+            await gather_all(node.sandboxes.prefetch(spec) for node in self._nodes.values())
 
         await self._hand_over(work)
+
+    async def describe(self) -> dict[str, Any]:
+        async def work() -> dict[str, Any]:
+            return self.survey()
+
+        return await self._hand_over(work)
 
     def declare_api(self, name: str, limit: ApiLimit) -> None:
         self._dispatcher.tell(ApiDeclared(name, limit))
 
     def begin_trajectory(self, origin: Origin) -> None:
-        self._recorder.begin_trajectory(origin)
+        self.recorder.begin_trajectory(origin)
 
     async def end_trajectory(self, origin: Origin, verdict: Verdict) -> Usage:
         assert origin.trajectory is not None
         self._dispatcher.tell(TrajectoryEnded(origin.trajectory))
-        return self._recorder.end_trajectory(origin, verdict)
+        return self.recorder.end_trajectory(origin, verdict)
+
+    async def dismiss(self, client: str) -> None:
+        """Drop what is kept for a client that has gone. On the pool's loop."""
+        await self._spares.dismiss(client)
+        await asyncio.gather(*(node.dismiss_workers(client) for node in self._nodes.values()))
+        self._tell(ClientLeft(client))
+
+    def survey(self) -> dict[str, Any]:
+        """On the pool's loop."""
+        return {
+            "scheduler": self.recorder.scheduler,
+            "clients": self.list_clients(),
+            **describe_nodes([node.spec for node in self._nodes.values()]),
+            **describe_pool(self._dispatcher, self._keeper),
+        }
+
+    def save_profiles(self) -> None:
+        if self._learnt:
+            self._dispatcher.between_events(self._learnt.save)
 
     def close(self) -> None:
         """Return when nothing that the pool started is left."""
         self._dispatcher.close()
-        for node in self._nodes.values():
-            self._thread.call(node.stop_services)
-        self._thread.stop(last_words=self._shut_down)
+        for node in list(self._nodes.values()):
+            self.thread.call(node.stop_services)
+        self.thread.stop(last_words=self._shut_down)
         for action_id in list(self._dispatcher.tickets):
             self.release(action_id, Outcome("cancelled"))
+        self.save_profiles()
 
     async def _shut_down(self) -> None:
         self._status.close()
@@ -167,39 +213,40 @@ class LocalPool:
         await asyncio.gather(*(node.close() for node in self._nodes.values()))
 
     def _on_restore(self, node: str, restore: Restore) -> None:
-        self._recorder.restore(node, restore)
+        self.recorder.restore(node, restore)
         if restore.copy_seconds is not None:
-            self._dispatcher.tell(Restored(node, restore.service, restore.copy_seconds))
+            self._tell(Restored(node, restore.service, restore.copy_seconds))
 
-    def _on_device_settled(self, event: DeviceSettled) -> None:
+    def _tell(self, event: Event) -> None:
         self._dispatcher.tell(event)
 
-    def _prefetch_service(self, order: Prefetch) -> None:
-        if not self._thread.stopping:
-            self._thread.spawn(self._nodes[order.node].prefetch_service(order), Context())
+    def _add_node(self, node: Node) -> None:
+        self._nodes[node.spec.name] = node
+        self._tell(NodeJoined(node.spec))
+        self._spares.refill()
 
-    def _describe(self) -> dict[str, Any]:
-        specs = [node.spec for node in self._nodes.values()]
-        return {
-            "scheduler": self._recorder.scheduler,
-            "cpus": sum(len(spec.cores) for spec in specs),
-            "memory_bytes": sum(spec.memory for spec in specs),
-            **describe_pool(self._dispatcher, self._keeper),
-        }
+    def _drop_node(self, node: Node) -> None:
+        logger.warning("The node %s has left the pool, and its work is lost.", node.spec.name)
+        self._tell(NodeLeft(node.spec.name))
+        del self._nodes[node.spec.name]
+
+    def _node_named(self, name: str) -> Node:
+        if (node := self._nodes.get(name)) is None:
+            raise InfrastructureError(f"the node {name} has left the pool")
+        return node
+
+    def _prefetch_service(self, order: Prefetch) -> None:
+        if (node := self._nodes.get(order.node)) and not self.thread.stopping:
+            self.thread.spawn(node.prefetch_service(order), Context())
 
     async def _hand_over(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        errand: Errand[T] = Errand(self._thread)
+        errand: Errand[T] = Errand(self.thread)
         errand.start(work)
         return await errand.result()
 
-    async def _schedule(
-        self,
-        request: Request,
-        work: Callable[..., Awaitable[tuple[T, Outcome]]],
-        *arguments: object,
-    ) -> T:
-        """Have a node do some work once the request is granted."""
-        errand: Errand[T] = Errand(self._thread)
+    async def _schedule(self, request: Request, work: str, *arguments: object) -> Any:
+        """Once the request is granted, call its node's method of this name."""
+        errand: Errand[Any] = Errand(self.thread)
         try:
             self._dispatcher.submit(request, partial(self._start_errand, errand, work, arguments))
             return await errand.result()
@@ -209,8 +256,8 @@ class LocalPool:
 
     def _start_errand(
         self,
-        errand: Errand[T],
-        work: Callable[..., Awaitable[tuple[T, Outcome]]],
+        errand: Errand[Any],
+        work: str,
         arguments: tuple[object, ...],
         ticket: Ticket,
         refusal: Exception | None,
@@ -218,13 +265,11 @@ class LocalPool:
         action_id = ticket.request.id
 
         # The grant goes back from here, as the client's loop may be busy or blocked.
-        async def carry_out() -> T:
+        async def carry_out() -> Any:
             assert ticket.grant is not None
-            node = self._nodes[ticket.grant.node]
             try:
-                result, outcome = await work(
-                    node, ticket, partial(self.began, action_id), *arguments
-                )
+                method = getattr(self._node_named(ticket.grant.node), work)
+                result, outcome = await method(ticket, partial(self.began, action_id), *arguments)
             except BaseException as error:
                 self.release(action_id, outcome_of(error))
                 raise

@@ -1,192 +1,108 @@
-"""A node: one machine's cores, devices, workers and sandboxes. It lives on the pool's loop."""
+"""What a pool asks of a node, be it this machine or another. All of it runs on the pool's loop."""
 
-import asyncio
-import socket
-import time
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
-from ..errors import ConfigError, InfrastructureError
-from ..managers import machine
-from ..managers.clock import TimeoutClock
 from ..managers.gpu.device import Restore
-from ..managers.gpu.discovery import find_gpus, visible_names
-from ..managers.gpu.manager import GpuManager
 from ..managers.worker_wire import Call, CallResult, LogLine
-from ..managers.workers import Workers
-from ..notices import tell_once
-from ..sandbox.backends import Backends
 from ..sandbox.messages import Command, ExecResult, SandboxSpec
-from ..sandbox.session import Execution, Session
-from ..sandbox.source import Source
 from ..scheduling.events import DeviceSettled, Prefetch
 from ..scheduling.resources import Grant, NodeSpec
-from ..units import format_cores
-from .config import PoolConfig
 from .door import Outcome
 from .ticket import Ticket
 
-
-def describe_machine(config: PoolConfig) -> tuple[NodeSpec, tuple[int, ...]]:
-    """This machine as the scheduler should see it, and the real cores behind that."""
-    allowed = machine.allowed_cores()
-    if stray := set(config.cpuset or ()) - set(allowed):
-        raise ConfigError(
-            f"cpuset: this process may not use core {format_cores(stray)}; "
-            f"it has {format_cores(allowed)}"
-        )
-    available = config.cpuset or allowed
-    cpus = config.cpus or min(len(available), machine.usable_cpus())
-    cores = [core for domain in machine.numa_domains(available) for core in domain][:cpus]
-    numa = machine.numa_domains(cores) if cpus == len(cores) else (tuple(range(cpus)),)
-    memory = config.memory or machine.usable_memory()
-    return NodeSpec(socket.gethostname(), numa, memory, _devices(config)), tuple(sorted(cores))
+Began = Callable[[], None]
 
 
-def _devices(config: PoolConfig) -> tuple[int, ...]:
-    devices = tuple(gpu.number for gpu in find_gpus()) if config.gpus == "all" else config.gpus
-    if config.device_type == "cuda":
-        visible_names(devices)
-    for name, service in config.services.items():
-        if stray := set(service.gpus) - set(devices):
-            raise ConfigError(f"services.{name}.gpus: the pool has no GPU {min(stray)}")
-    return devices
+@dataclass(frozen=True, slots=True)
+class Started:
+    """What starting a sandbox has settled."""
+
+    backend: str
+    image: str | None
+    workdir: str
 
 
-class Node:
-    def __init__(self, spec: NodeSpec, cores: tuple[int, ...], config: PoolConfig) -> None:
-        self.spec = spec
-        self.sessions: dict[str, Session] = {}
-        self._cores = cores
-        self._oversubscribed = len(spec.cores) > len(cores)
-        self._config = config
-        on_cuda = config.device_type == "cuda"
-        self._workers = Workers(visible_names(spec.devices) if on_cuda else {})
-        self._gpus = GpuManager()
-        self.has_services = bool(config.services)
-        self.backends = Backends(cores, config.image_budget)
-        # Starting hundreds at once is the commonest way to bring an engine down.
-        self._starts = asyncio.Semaphore(config.max_starts or min(32, 2 * len(cores) + 2))
-        self._regrants: set[asyncio.Future[None]] = set()
-        if self._oversubscribed:
-            tell_once(
-                f"The pool has {len(spec.cores)} cpus on {len(cores)} cores, so grants will share "
-                "cores, and load can cause timeouts."
-            )
+@dataclass(frozen=True, slots=True)
+class Remains:
+    """What is known of a sandbox once it is gone. `death` is its kind and the evidence."""
 
-    async def open(
-        self,
-        on_restore: Callable[[str, Restore], None],
-        on_settled: Callable[[DeviceSettled], None],
-    ) -> None:
-        """Load the services, and complete `spec` with what that has shown."""
-        config, name = self._config, self.spec.name
-        if not config.services:
-            return
-        self._gpus = gpus = GpuManager(
-            partial(on_restore, name), lambda *state: on_settled(DeviceSettled(name, *state))
-        )
-        await gpus.open(
-            self.spec.devices, config.device_type, config.device_memory, config.services
-        )
-        budgets = tuple(device.budget for device in gpus.devices.values())
-        self.spec = replace(
-            self.spec, devices=tuple(gpus.devices), device_memory=budgets, services=gpus.specs()
-        )
+    death: tuple[str, str] | None = None
+    background_cpu_seconds: float | None = None
 
-    async def prepare_devices(self, grant: Grant) -> None:
-        await self._gpus.prepare(grant.service, grant.devices)
 
-    async def prefetch_service(self, order: Prefetch) -> None:
-        await self._gpus.prefetch(order.service, order.device)
+class Sandboxes(Protocol):
+    async def start(self, sandbox: str, spec: SandboxSpec, stage: Callable[[str], None]) -> Started:
+        """`stage` is told "start" if it must wait for a free slot, and then "boot"."""
 
-    async def serve(
-        self, ticket: Ticket, began: Callable[[], None], items: list[Any]
-    ) -> tuple[list[Any], Outcome]:
-        assert ticket.grant is not None
-        await self.prepare_devices(ticket.grant)
-        began()
-        return await self.run_service(ticket, items), Outcome("completed")
+    def rename(self, sandbox: str, new_id: str) -> None: ...
 
-    async def run_service(self, ticket: Ticket, items: list[Any]) -> list[Any]:
-        grant = ticket.grant
-        assert grant is not None and grant.service is not None
-        return await self._gpus.run(grant.service, grant.devices, items, ticket.batch_size)
+    def state(self, sandbox: str) -> str: ...
 
-    def stop_services(self) -> None:
-        self._gpus.stop()
+    async def file_request(
+        self, sandbox: str, operation: str, path: str, *rest: object
+    ) -> bytes: ...
 
-    def real_cores(self, cores: tuple[int, ...]) -> tuple[int, ...]:
-        if not self._oversubscribed:
-            return cores
-        return tuple(sorted({self._cores[slot % len(self._cores)] for slot in cores}))
+    async def kill_processes(self, sandbox: str) -> None: ...
+
+    async def set_paused(self, sandbox: str, paused: bool) -> None: ...
+
+    async def snapshot(self, sandbox: str, snapshot: str) -> None: ...
+
+    async def delete_snapshot(self, snapshot: str) -> None: ...
+
+    async def prefetch(self, spec: SandboxSpec) -> None: ...
+
+    async def close(self, sandbox: str) -> Remains: ...
+
+
+class Node(Protocol):
+    spec: NodeSpec
+
+    @property
+    def sandboxes(self) -> Sandboxes: ...
+
+    def real_cores(self, cores: tuple[int, ...]) -> tuple[int, ...]: ...
 
     async def call(
-        self, ticket: Ticket, began: Callable[[], None], call: Call, log: Callable[[LogLine], None]
-    ) -> tuple[CallResult, Outcome]:
-        grant, clock = ticket.grant, TimeoutClock(call.timeout)
-        assert grant is not None
-        if grant.devices and self.has_services:
-            await self.prepare_devices(grant)
-        worker = await self._workers.take(grant)
-
-        def apply_grant() -> None:
-            clock.set_pace(ticket.pace)
-            worker.confine(grant.cores)
-
-        try:
-            ticket.on_regrant = apply_grant
-            apply_grant()
-            result = await worker.run(ticket.request.name, call, grant, clock, began, log)
-        except OSError as error:
-            raise InfrastructureError(f"could not pin a worker process: {error}") from error
-        finally:
-            ticket.on_regrant = None
-            self._workers.give_back(worker)
-        outcome = Outcome(result.status, result.error, result.exec_seconds, result.cpu_seconds)
-        outcome.settled, outcome.pushback = result.settled, result.pushback
-        return result, outcome
+        self, ticket: Ticket, began: Began, call: Call, log: Callable[[LogLine], None]
+    ) -> tuple[CallResult, Outcome]: ...
 
     async def exec(
-        self, ticket: Ticket, began: Callable[[], None], command: Command
-    ) -> tuple[ExecResult, Outcome]:
-        assert ticket.grant is not None
-        session = self.session(ticket.request.sandbox)
-        execution = Execution(ticket.grant, TimeoutClock(command.timeout), began)
+        self, ticket: Ticket, began: Began, command: Command
+    ) -> tuple[ExecResult, Outcome]: ...
 
-        def apply_grant() -> None:
-            execution.clock.set_pace(ticket.pace)
-            change = asyncio.ensure_future(session.regrant(execution))
-            self._regrants.add(change)
-            change.add_done_callback(self._regrants.discard)
+    async def serve(
+        self, ticket: Ticket, began: Began, items: list[Any]
+    ) -> tuple[list[Any], Outcome]: ...
 
-        execution.clock.set_pace(ticket.pace)
-        ticket.on_regrant = apply_grant
-        try:
-            result = await session.run(command, execution)
-        finally:
-            ticket.on_regrant = None
-        seconds = execution.clock.wall_seconds
-        return result, Outcome(
-            result.status, None, seconds, execution.cpu_seconds, result.exit_code
-        )
+    async def run_service(self, ticket: Ticket, items: list[Any]) -> list[Any]: ...
 
-    async def start_sandbox(self, ticket: Ticket, spec: SandboxSpec, source: Source) -> Session:
-        ticket.preparing = "start"
-        if self._starts.locked():
-            ticket.waited_for = ticket.waited_for or "start"
-        async with self._starts:
-            ticket.preparing, ticket.boot_at = "boot", time.monotonic()
-            return await self.backends.start(ticket.request.id, spec, source)
+    async def prepare_devices(self, grant: Grant) -> None: ...
 
-    def session(self, sandbox_id: str | None) -> Session:
-        if sandbox_id not in self.sessions:
-            raise InfrastructureError("the sandbox was closed while in use")
-        return self.sessions[sandbox_id]
+    async def prefetch_service(self, order: Prefetch) -> None: ...
 
-    async def close(self) -> None:
-        await self._workers.close()
-        await self._gpus.close()
-        await self.backends.close()
+    async def dismiss_workers(self, client: str) -> None: ...
+
+    def stop_services(self) -> None: ...
+
+    async def close(self) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class NodeNews:
+    """Where a node reports what nobody has asked about."""
+
+    restored: Callable[[str, Restore], None]
+    settled: Callable[[DeviceSettled], None]
+
+
+class Fleet(Protocol):
+    """Where a pool's nodes come from."""
+
+    async def open(self, news: NodeNews) -> list[Node]:
+        """The first nodes. If this fails, nothing is left of any."""
+
+    async def follow(self, joined: Callable[[Node], None], left: Callable[[Node], None]) -> None:
+        """Report changes, until cancelled."""

@@ -1,44 +1,34 @@
-"""`Pool`, and the rules for which pool an action goes to."""
+"""`Pool`: its settings, and when it starts and stops."""
 
 import atexit
 import os
 import threading
 from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
-from functools import cache, partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from ..context import Process
-from ..errors import ConfigError, RefusedError
-from ..scheduling.catalog import make_scheduler
-from ..scheduling.profiles import Profiles
-from ..scheduling.quotas import Quota
-from ..scheduling.resources import NodeSpec
-from ..scheduling.scheduler import Scheduler
-from ..telemetry.schema import tangram_home
-from ..telemetry.writer import process_writer
+from ..errors import ConfigError
+from ..loops import block_on
+from .block_files import read_block_file
 from .config import PoolConfig
 from .door import Door
-from .earlier_use import count_earlier_use
+from .hosting import Hosting
 from .local import LocalPool
-from .node import Node, describe_machine
-from .profile_file import ProfileFile
-from .recorder import Recorder
+from .served.remote import RemotePool
 
 _entered: ContextVar[tuple["Pool", ...]] = ContextVar("tangram_pools", default=())
 # Each with the thread that entered it.
 _open_pools: list[tuple["Pool", int]] = []
 _running_pools: set["Pool"] = set()
-_pools_by_file: dict[Path, "Pool"] = {}
-_lookup_lock = threading.RLock()
 
 
 class Pool:
     """The cores, memory, GPUs and API limits that actions share.
 
-    It starts on first use, or if it has services, when it is entered. Leaving the last `with`
-    block or flow that uses it stops its sandboxes, workers and services; it can be used again.
+    It starts on first use, or when it is entered if it has services, `ray` or `address`. Leaving
+    the last `with` block or flow that uses it stops its sandboxes, workers and services; it can
+    be used again.
 
     Args:
         cpus: How many cores. By default, all that affinity and cgroup limits allow.
@@ -54,6 +44,10 @@ class Pool:
         max_wait: Seconds after which `adaptive` puts a wait for cores ahead of its ranking.
         max_starts: How many sandboxes may be starting at once.
         image_budget: The disk space for images that we pull or unpack. By default, 50GiB.
+        ray: "auto" or "HOST:PORT", to span a Ray cluster. The sizes above are then each node's.
+        address: A served pool's, to use that one. The settings above are then the server's.
+        weight: This process's claim on a served pool, beside others'. By default, 1.
+        token: For a served pool on TCP. By default, TANGRAM_TOKEN.
     """
 
     def __init__(
@@ -63,15 +57,19 @@ class Pool:
         cpuset: str | Iterable[int] | None = None,
         memory: str | int | None = None,
         gpus: int | Iterable[int] | str | None = None,
-        services: Mapping[str, Mapping[str, object]] | None = None,
+        services: Mapping[str, object] | None = None,
         device_type: str | None = None,
         device_memory: str | int | None = None,
-        apis: Mapping[str, Mapping[str, object]] | None = None,
+        apis: Mapping[str, object] | None = None,
         scheduler: str | None = None,
         objective: str | None = None,
         max_wait: float | str | None = None,
         max_starts: int | None = None,
         image_budget: str | int | None = None,
+        ray: str | None = None,
+        address: str | None = None,
+        weight: float | None = None,
+        token: str | None = None,
     ) -> None:
         self._configure(
             PoolConfig.from_arguments(
@@ -88,13 +86,17 @@ class Pool:
                 max_wait=max_wait,
                 max_starts=max_starts,
                 image_budget=image_budget,
+                ray=ray,
+                address=address,
+                weight=weight,
+                token=token,
             )
         )
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> "Pool":
         """A new pool from a YAML file, whose keys are the constructor's arguments."""
-        config = PoolConfig.from_file(Path(path).expanduser())
+        config = read_block_file(Path(path).expanduser()).pool_config()
         try:
             return pool_from_config(config)
         except ConfigError as error:
@@ -102,15 +104,17 @@ class Pool:
 
     @property
     def cpus(self) -> int:
-        return len(self._spec.cores)
+        return self._capacity()[0]
 
     @property
     def memory_bytes(self) -> int:
-        return self._spec.memory
+        return self._capacity()[1]
 
     def __enter__(self) -> Self:
         with self._lock:
-            if self._config.services:
+            if self._config.address:
+                self._check_admitted()
+            elif self._config.services or self._config.ray:
                 self._door()
             self._users += 1
             _open_pools.append((self, threading.get_ident()))
@@ -132,64 +136,67 @@ class Pool:
         return pool_from_config, (self._config,)
 
     def __repr__(self) -> str:
-        return f"Pool(cpus={self.cpus}, scheduler={self._config.scheduler!r})"
+        config = self._config
+        if config.address:
+            return f"Pool(address={config.address!r})"
+        where = f"ray={config.ray!r}" if config.ray else f"cpus={self.cpus}"
+        return f"Pool({where}, scheduler={config.scheduler!r})"
 
     def _configure(self, config: PoolConfig) -> None:
         self._config = config
-        self._spec, self._cores = describe_machine(config)
-        self._quotas: dict[str, Quota] = {}
-        self._knows_earlier_use = False
-        self._new_scheduler([self._spec])
+        self._hosting = None if config.address else Hosting(config)
         self._forget_process()
 
     def _forget_process(self) -> None:
         self._lock = threading.RLock()
         self._users = 0
         self._used_outside_blocks = False
-        self._local: LocalPool | None = None
+        self._live: LocalPool | RemotePool | None = None
 
-    def _new_scheduler(self, nodes: list[NodeSpec], profiles: Profiles | None = None) -> Scheduler:
-        config = self._config
-        limits = {name: api.limit() for name, api in config.apis.items()}
+    def _capacity(self) -> tuple[int, int]:
+        if self._hosting and (machine := self._hosting.machine):
+            return len(machine[0].cores), machine[0].memory
+        now = self._describe()
+        return now["cpus"], now["memory_bytes"]
+
+    def _describe(self) -> dict[str, Any]:
+        with self:
+            return block_on(self._door().describe())
+
+    def _check_admitted(self) -> None:
+        """A wrong address or token is one error, at the start, and not one for each action."""
+        remote = self._door()
+        assert isinstance(remote, RemotePool)
         try:
-            scheduler = make_scheduler(
-                config.scheduler, nodes, limits, config.objective, config.max_wait, profiles
-            )
-        except ValueError as error:
-            raise ConfigError(f"scheduler: {error}") from None
-        # Rate windows outlast a restart, or each new step would open with a second burst.
-        scheduler.ledger.quotas.update(self._quotas)
-        self._quotas = scheduler.ledger.quotas
-        return scheduler
+            block_on(remote.greet())
+        except BaseException:
+            if not self._users and not self._used_outside_blocks:
+                self._stop()
+            raise
 
     def _door(self) -> Door:
-        if local := self._local:
-            return local
+        """Work that comes after a server was lost gets a new connection."""
+        if (live := self._live) and not live.is_lost:
+            return live
         with self._lock:
-            if self._local is None:
-                recorder = Recorder(process_writer(), self._config.scheduler)
-                nodes = [Node(self._spec, self._cores, self._config)]
-                self._profile_file = ProfileFile(tangram_home())
-                if not self._knows_earlier_use:
-                    count_earlier_use(tangram_home(), self._config.apis, self._quotas)
-                    self._knows_earlier_use = True
-                scheduler = partial(self._new_scheduler, profiles=self._profile_file.profiles)
-                self._local = LocalPool(nodes, scheduler, recorder)
+            if self._live and self._live.is_lost:
+                self._stop()
+            if self._live is None:
+                self._live = self._hosting.start() if self._hosting else RemotePool(self._config)
                 _running_pools.add(self)
-            return self._local
+                # Anew, so that at exit we stop before Ray does, which we may just have imported.
+                atexit.unregister(_stop_all)
+                atexit.register(_stop_all)
+            return self._live
 
     def _stop(self) -> None:
         with self._lock:
-            if self._local:
+            if self._live:
                 try:
-                    self._local.close()
-                    self._profile_file.save()
+                    self._live.close()
                 finally:
-                    self._local = None
+                    self._live = None
                     _running_pools.discard(self)
-
-
-PoolLike = Pool | str | os.PathLike[str] | None
 
 
 def pool_from_config(config: PoolConfig) -> Pool:
@@ -198,56 +205,17 @@ def pool_from_config(config: PoolConfig) -> Pool:
     return pool
 
 
-def resolve_pool(source: PoolLike) -> Pool:
-    """The pool that a `pool=` argument means. All who name one file share one pool."""
-    if isinstance(source, Pool):
-        return source
-    if source is None:
-        return next(reversed(_entered.get()), None) or _default_pool()
-    if not isinstance(source, str | os.PathLike) or "://" in os.fspath(source):
-        raise ConfigError(f"pool must be a Pool or the path of a YAML file, not {source!r}")
-    fresh, key = Pool.from_file(source), Path(source).expanduser().resolve()
-    with _lookup_lock:
-        known = _pools_by_file.get(key)
-        if known is None or known._config != fresh._config:
-            known = _pools_by_file[key] = fresh
-        return known
+def entered_pool() -> Pool | None:
+    return entered[-1] if (entered := _entered.get()) else None
 
 
-def current_door() -> Door:
-    if Process.working_on:
-        raise RefusedError(
-            f"action {Process.working_on!r} runs in a worker process, which cannot reach the pool. "
-            "Start other actions and sandboxes from the flow, or give it in_process=True"
-        )
-    pool = _ambient_pool()
-    if pool is None:
-        pool = _default_pool()
-        pool._used_outside_blocks = True
-    return pool._door()
-
-
-def _ambient_pool() -> Pool | None:
-    if entered := _entered.get():
-        return entered[-1]
-    # A thread that the user started inside a block has no context, so it gets the latest pool.
+def latest_pool_of_another_thread() -> Pool | None:
     if threading.current_thread() is threading.main_thread():
         return None
     others = (pool for pool, thread in reversed(_open_pools) if thread != threading.get_ident())
     return next(others, None)
 
 
-def _default_pool() -> Pool:
-    with _lookup_lock:
-        return _pool_named(os.environ.get("TANGRAM_POOL"))
-
-
-@cache
-def _pool_named(path: str | None) -> Pool:
-    return resolve_pool(path) if path else Pool()
-
-
-@atexit.register
 def _stop_all() -> None:
     for pool in list(_running_pools):
         pool._stop()
@@ -256,6 +224,8 @@ def _stop_all() -> None:
 def _forget_parent() -> None:
     """A forked child has none of its parent's threads, and must not stop its sandboxes."""
     for pool in _running_pools:
+        if isinstance(pool._live, RemotePool):
+            pool._live.disown()
         pool._forget_process()
     _running_pools.clear()
 

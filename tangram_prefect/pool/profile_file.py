@@ -66,6 +66,7 @@ class ProfileFile:
         try:
             scratch.write_text(json.dumps(stored))
             scratch.replace(self._path)
+            self._as_read = deepcopy(self.profiles.kinds), dict(self.profiles.tasks)
         except OSError as error:
             with suppress(OSError):
                 scratch.unlink()

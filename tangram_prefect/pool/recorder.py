@@ -2,15 +2,16 @@
 
 import threading
 import time
+from collections.abc import Callable
 
 from ..context import new_id
 from ..managers.gpu.device import Restore
 from ..redaction import redact
-from ..sandbox.session import Session
 from ..scheduling.events import Change, Origin
 from ..scheduling.resources import Elastic
 from ..telemetry.writer import TelemetryWriter
 from .door import Outcome, Usage, Verdict
+from .node import Remains, Started
 from .ticket import Ticket
 
 _MAX_ERROR_CHARACTERS = 1000
@@ -20,6 +21,8 @@ class Recorder:
     def __init__(self, writer: TelemetryWriter, scheduler: str) -> None:
         self._writer = writer
         self.scheduler = scheduler
+        # Told each action's status, wait and ACT.
+        self.on_action: Callable[[str, float, float], None] | None = None
         # One offset for the pool's life, so that a clock adjustment cannot reorder rows.
         self._epoch = time.time() - time.monotonic()
         self._trajectories: dict[str | None, tuple[float, Usage]] = {}
@@ -77,6 +80,8 @@ class Recorder:
         if needs.service:
             row.update(service=needs.service, batch_size=ticket.batch_size)
         self._writer.write("actions", row)
+        if self.on_action:
+            self.on_action(outcome.status, queue, act)
         if open_trajectory := self._trajectories.get(request.origin.trajectory):
             usage = open_trajectory[1]
             with self._adding:
@@ -103,14 +108,19 @@ class Recorder:
         self._writer.write("grant_changes", row | details)
 
     def sandbox(
-        self, ticket: Ticket, outcome: Outcome, session: Session | None, now: float
+        self,
+        ticket: Ticket,
+        outcome: Outcome,
+        started: Started | None,
+        remains: Remains,
+        now: float,
     ) -> None:
         granted_at, ready_at = ticket.granted_at, ticket.began_at
         row = _origin_columns(ticket.request.origin)
         row.update(
             sandbox=ticket.request.id,
-            backend=session and session.enclosure.source.backend,
-            image=session and session.enclosure.source.image,
+            backend=started and started.backend,
+            image=started and started.image,
             status=outcome.status,
             waited_for=ticket.waited_for,
             submitted_at=self._epoch + ticket.submitted_at,
@@ -120,7 +130,7 @@ class Recorder:
             boot_s=ticket.boot_at and ready_at and ready_at - ticket.boot_at,
             start_s=granted_at and ready_at and ready_at - granted_at,
             memory_bytes=ticket.grant.memory_bytes if ticket.grant else 0,
-            background_cpu_seconds=session and session.background_cpu_seconds,
+            background_cpu_seconds=remains.background_cpu_seconds,
             node=ticket.grant and ticket.grant.node,
             error=_shown(outcome.error),
         )

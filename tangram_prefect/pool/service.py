@@ -10,7 +10,7 @@ from ..scheduling.chunks import SIZES
 from ..scheduling.resources import Elastic
 from .declared import ActionSpec, make_needs, new_request
 from .in_process import check_may_block
-from .pool import current_door
+from .lookup import current_door
 
 MAX_ITEMS = 100_000
 _ANY_CHUNK = Elastic(SIZES[0], SIZES[-1])

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -71,6 +72,15 @@ class Spares:
                 stock.starting.add(task := self._spawn(self._start(stock)))
                 task.add_done_callback(stock.starting.discard)
 
+    async def dismiss(self, client: str) -> None:
+        for key, stock in list(self._stocks.items()):
+            if stock.request.client and stock.request.client.id == client:
+                for start in stock.starting:
+                    start.cancel()
+                with suppress(ConfigError, InfrastructureError):
+                    await self.keep(stock.request, stock.spec, 0)
+                del self._stocks[key]
+
     def make_room(self) -> None:
         if self._stocks and not self._evicting:
             self._evicting = True
@@ -92,8 +102,8 @@ class Spares:
     async def _evict(self) -> None:
         try:
             while self._dispatcher.memory_is_short():
-                fullest = max(self._stocks.values(), key=lambda stock: len(stock.ready))
-                if not fullest.ready:
+                fullest = max(self._stocks.values(), key=lambda s: len(s.ready), default=None)
+                if not (fullest and fullest.ready):
                     return
                 await self._keeper.close(fullest.ready.pop())
         finally:
@@ -101,4 +111,4 @@ class Spares:
 
 
 def _key(request: Request, spec: SandboxSpec) -> object:
-    return repr(spec), request.needs.memory
+    return repr(spec), request.needs.memory, request.client

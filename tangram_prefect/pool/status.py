@@ -4,20 +4,30 @@ import asyncio
 import json
 import os
 import socket
-import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..notices import tell_once
 from ..owner import current_owner, is_dead
+from ..scheduling.resources import NodeSpec
 from ..telemetry.schema import tangram_home
 from .dispatcher import Dispatcher
 from .keeper import Keeper
+from .served.address import short_path
 
 _ANSWER_SECONDS = 10
+
+
+def describe_nodes(specs: list[NodeSpec]) -> dict[str, Any]:
+    nodes: list[dict[str, Any]] = [
+        {"name": s.name, "cpus": len(s.cores), "memory_bytes": s.memory, "gpus": len(s.devices)}
+        for s in specs
+    ]
+    totals = {key: sum(node[key] for node in nodes) for key in ("cpus", "memory_bytes")}
+    return {"pid": os.getpid(), **totals, "nodes": nodes}
 
 
 def describe_pool(dispatcher: Dispatcher, keeper: Keeper) -> dict[str, Any]:
@@ -36,6 +46,7 @@ def describe_pool(dispatcher: Dispatcher, keeper: Keeper) -> dict[str, Any]:
                     "name": request.name,
                     "run_id": request.origin.run_id,
                     "trajectory": request.origin.trajectory,
+                    "node": grant.node,
                     "cores": grant.cores,
                     "devices": grant.devices,
                     "memory_bytes": grant.memory_bytes,
@@ -43,7 +54,7 @@ def describe_pool(dispatcher: Dispatcher, keeper: Keeper) -> dict[str, Any]:
                     "held_s": now - (ticket.granted_at or now),
                 }
             )
-    shown = ("id", "backend", "image", "state", "trajectory", "memory_bytes")
+    shown = ("id", "node", "backend", "image", "state", "trajectory", "memory_bytes")
     sandboxes = [
         {**{name: getattr(info, name) for name in shown}, **({"state": "warm"} if spares else {})}
         for spares in (False, True)
@@ -64,7 +75,7 @@ class StatusSocket(asyncio.Protocol):
         try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             clear_abandoned()
-            with _address(self._path) as address:
+            with short_path(self._path) as address:
                 self._server = await asyncio.get_running_loop().create_unix_server(
                     lambda: self, address
                 )
@@ -77,14 +88,14 @@ class StatusSocket(asyncio.Protocol):
             self._path.unlink(missing_ok=True)
 
     def connection_made(self, transport: Any) -> None:
-        transport.write(json.dumps({"pid": os.getpid(), **self._describe()}).encode())
+        transport.write(json.dumps(self._describe()).encode())
         transport.close()
 
 
 def ask_pools() -> Iterator[dict[str, Any]]:
     for path in sorted(_folder().glob("*")):
         owner = path.name.partition("-")[0]
-        with socket.socket(socket.AF_UNIX) as connection, _address(path) as address:
+        with socket.socket(socket.AF_UNIX) as connection, short_path(path) as address:
             connection.settimeout(_ANSWER_SECONDS)
             try:
                 connection.connect(address)
@@ -104,13 +115,3 @@ def clear_abandoned() -> None:
 
 def _folder() -> Path:
     return tangram_home() / "pools"
-
-
-@contextmanager
-def _address(path: Path) -> Iterator[str]:
-    """A socket's path can be only 107 bytes long, so we reach it through its open folder."""
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        yield f"/proc/self/fd/{folder}/{path.name}" if sys.platform == "linux" else str(path)
-    finally:
-        os.close(folder)

@@ -16,8 +16,8 @@ from ..scheduling.resources import Grant, is_count
 from .declared import ActionSpec, make_needs, new_request
 from .door import Door, Outcome
 from .in_process import acquire, check_may_block
+from .lookup import current_door
 from .outcomes import outcome_of, with_cost
-from .pool import current_door
 
 RETRIES = 6
 # The pool limits the calls. A second queue in here would only bunch them up again.

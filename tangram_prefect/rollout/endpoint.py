@@ -18,7 +18,7 @@ from ..errors import ConfigError, InfrastructureError
 from ..managers.pushback import PUSHBACKS
 from ..pool.declared import ActionSpec, make_needs
 from ..pool.in_process import run_async
-from ..pool.pool import current_door
+from ..pool.lookup import current_door
 from ..pool.transport import RETRIES, settle_usage
 from ..redaction import redact
 from ..scheduling.quotas import ApiLimit

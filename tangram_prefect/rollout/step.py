@@ -144,21 +144,21 @@ class Step:
         retries_left = self._retries
         while True:
             scope = trajectory(task=beginning.task.id, group=group_id, labels={"sample": sample})
-            t, will_retry = scope._trajectory, False
+            t = scope._trajectory
             try:
                 async with scope:
                     await attempt(beginning, self._agents, t)
             except Exception:
                 pass  # The trajectory has taken it as its outcome.
             finally:
-                will_retry = t.status == "unscored" and retries_left > 0
-                self._record(t, will_retry)
-            if not will_retry:
+                t._will_retry = t.status == "unscored" and retries_left > 0
+                self._record(t)
+            if not t._will_retry:
                 return t
             retries_left -= 1
 
-    def _record(self, t: Trajectory, will_retry: bool) -> None:
-        self.summary._add(t, will_retry)
+    def _record(self, t: Trajectory) -> None:
+        self.summary._add(t, t._will_retry)
         if self._files and t.status != "cancelled":
             self._files.add(t)
         if self._on_trajectory:

@@ -11,7 +11,7 @@ from ..context import active_faults, current_origin, new_id, origin_with
 from ..errors import ConfigError, InfrastructureError, is_agents_doing
 from ..loops import block_on
 from ..pool.door import Usage, Verdict
-from ..pool.pool import current_door
+from ..pool.lookup import current_door
 from ..redaction import redact
 
 RECORD_VERSION = 1
@@ -31,6 +31,7 @@ class Trajectory:
         self._reward: float | None = None
         self._origin = current_origin()
         self._usage = Usage()
+        self._will_retry = False
         # The task itself, for the agents that are allowed to see its solution.
         self._source: Any = None
 

@@ -15,12 +15,12 @@ from ..errors import ConfigError, InfrastructureError
 from ..loops import block_on, settle, to_the_end
 from ..pool.declared import ActionSpec, Apis, declared_memory_sizes, make_needs, new_request
 from ..pool.door import Door
-from ..pool.pool import current_door
+from ..pool.lookup import current_door
 from ..scheduling.events import Request
 from ..scheduling.resources import Elastic, Needs, is_count
 from ..units import check_seconds, parse_named_size
 from . import files
-from .messages import Command, ExecResult, SandboxInfo, SandboxSpec
+from .messages import Command, ExecResult, SandboxInfo, SandboxSpec, is_folder
 from .settings import check_spec, checked_capabilities, checked_env
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ class Sandbox:
     ) -> None:
         self._spec = SandboxSpec(
             backend=backend,
-            image=os.path.abspath(image) if isinstance(image, os.PathLike) else image,
+            image=_image_name(image),
             memory=parse_named_size("memory", memory),
             network=network,
             read_only=read_only,
@@ -114,12 +114,11 @@ class Sandbox:
     async def get(cls, sandbox_id: str) -> Self:
         """Another handle on one of the pool's open sandboxes. Raises ConfigError if it has none."""
         door = current_door()
-        for info in await door.list_sandboxes():
-            if info.id == sandbox_id:
-                sandbox = cls._with(info.spec, info.memory_bytes)
-                sandbox._open, sandbox._id = (door, info), info.id
-                return sandbox
-        raise ConfigError(f"the pool has no open sandbox {sandbox_id!r}")
+        if (info := await door.find_sandbox(sandbox_id)) is None:
+            raise ConfigError(f"the pool has no open sandbox {sandbox_id!r}")
+        sandbox = cls._with(info.spec, info.memory_bytes)
+        sandbox._open, sandbox._id = (door, info), info.id
+        return sandbox
 
     @classmethod
     async def prefetch(cls, *images: str, backend: str = "auto") -> None:
@@ -271,7 +270,7 @@ class Sandbox:
         try:
             self._open = door, await door.open_sandbox(request, self._spec)
         except BaseException:
-            with suppress(InfrastructureError):
+            with suppress(ConfigError, InfrastructureError):
                 await to_the_end(door.close_sandbox(request.id))
             raise
         self._id = request.id
@@ -355,7 +354,7 @@ class Sandbox:
     # Last, as it hides the built-in from the annotations that follow it.
     @staticmethod
     async def list() -> list[SandboxInfo]:
-        """The pool's open sandboxes."""
+        """The pool's open sandboxes. On a served pool, those that this process opened."""
         return await current_door().list_sandboxes()
 
 
@@ -388,6 +387,13 @@ class Snapshot:
 
     def __exit__(self, *exc_info: object) -> None:
         block_on(self.delete())
+
+
+def _image_name(image: PathLike | None) -> str | None:
+    """A folder's path is made absolute, since a served pool has its own working folder."""
+    if isinstance(image, os.PathLike) or (isinstance(image, str) and is_folder(image)):
+        return os.path.abspath(image)
+    return image
 
 
 async def _close_sandbox(opened: tuple[Door, SandboxInfo] | None) -> None:

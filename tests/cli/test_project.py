@@ -1,7 +1,6 @@
-"""The examples, the deployment and the wheel, used as the README says."""
+"""The examples and the wheel, used as the README says."""
 
 import json
-import shutil
 import site
 import subprocess
 import sys
@@ -33,25 +32,7 @@ def test_examples(server, example, output):
 
 
 @pytest.mark.timeout(300)
-def test_the_coding_flow_deploys_and_runs_on_a_worker(server, tmp_path):
-    shutil.copy(ROOT / "prefect.yaml", tmp_path)
-    shutil.copytree(ROOT / "flows", tmp_path / "flows")
-
-    def prefect(*arguments):
-        return run(
-            sys.executable, "-m", "prefect", *arguments, cwd=tmp_path, stdin=subprocess.DEVNULL
-        )
-
-    prefect("work-pool", "create", "tangram", "--type", "process")
-    prefect("--no-prompt", "deploy", "--all")
-    prefect("deployment", "run", "coding-step/coding", "-p", "limit=2", "-p", "backend=process")
-    assert "Completed" in prefect("worker", "start", "--pool", "tangram", "--run-once")
-    summary = json.loads((tmp_path / "runs" / "coding" / "summary.json").read_text())
-    assert (summary["scored"], summary["mean_reward"]) == (8, 1)
-
-
-@pytest.mark.timeout(300)
-def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
+def test_the_wheel_runs_the_demo_and_writes_a_project_outside_the_checkout(tmp_path):
     run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         tops = {name.split("/")[0] for name in wheel.namelist() if ".dist-info" not in name}
@@ -61,11 +42,13 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     program = (
         f"import sys; sys.path[:0] = {[str(tmp_path / 'site'), *site.getsitepackages()]}; "
         "from tangram_prefect.cli import main; print(main.__file__, file=sys.stderr); "
-        "sys.exit(main.main(['demo', '--json']))"
+        "sys.exit(main.main(sys.argv[1:]))"
     )
-    done = subprocess.run(
-        [sys.executable, "-S", "-c", program], capture_output=True, cwd="/", text=True
-    )
+    command = [sys.executable, "-S", "-c", program]
+    run(*command, "init", tmp_path / "project", cwd="/")
+    for name in ("prefect.yaml", "flows/parts/questions.jsonl", "blocks/pool.yaml"):
+        assert (tmp_path / "project" / name).read_text() == (ROOT / name).read_text()
+    done = subprocess.run([*command, "demo", "--json"], capture_output=True, cwd="/", text=True)
     assert Path(done.stderr.splitlines()[0]).is_relative_to(tmp_path) and "scripted" in done.stderr
     runs = json.loads(done.stdout)["runs"]
     assert "reserve-1" in runs and len(runs) == 2

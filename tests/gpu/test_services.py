@@ -50,7 +50,7 @@ def pool(opened):
 
 
 def manager_of(pool):
-    (node,) = pool._local._nodes.values()
+    (node,) = pool._live._nodes.values()
     return node._gpus
 
 
@@ -76,7 +76,7 @@ async def test_ten_services_on_devices_that_hold_three_answer_as_each_does_alone
                 [await device.measure() for device in manager_of(pool).devices.values()]
             )
 
-    watcher = asyncio.run_coroutine_threadsafe(measure(), pool._local._thread.loop)
+    watcher = asyncio.run_coroutine_threadsafe(measure(), pool._live.thread.loop)
     await asyncio.gather(*(caller() for _ in range(25)))
     watcher.cancel()
     assert max(readings) == BUDGET
@@ -120,7 +120,7 @@ async def test_a_failure_in_a_batch_fails_only_its_own_call(
 
     running = await hold_both(tmp_path / "gate")
     calls = asyncio.gather(culprit(), on_both([("nothing",)]))
-    await soon(lambda: len(pool._local._dispatcher.tickets) == 3)
+    await soon(lambda: len(pool._live._dispatcher.tickets) == 3)
     (tmp_path / "gate").touch()
     assert (await calls)[0] == status and await running
     assert sorted(row["batch_size"] for row in rows("status = 'completed'")) == [1, 2]

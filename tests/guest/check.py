@@ -31,7 +31,12 @@ async def check(pool):
         expect("NUMA nodes of two grants of 3", sorted(homes), [[0], [1]])
         if USER != "undelegated":
             await check_limits(
-                box, Path(pool._local._keeper.session(box.id).enclosure.cgroup.folders["cpu"])
+                box,
+                Path(
+                    pool._live._keeper.host_of(box.id)
+                    .session(box.id)
+                    .enclosure.cgroup.folders["cpu"]
+                ),
             )
 
 

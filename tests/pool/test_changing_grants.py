@@ -24,7 +24,7 @@ def pool():
 
 
 def decide(pool, make_decision):
-    dispatcher = pool._local._dispatcher
+    dispatcher = pool._live._dispatcher
     with dispatcher._lock:
         (ticket,) = (t for t in dispatcher.tickets.values() if not t.request.is_sandbox)
         dispatcher._carry_out(make_decision(ticket.request.id), asyncio.get_running_loop().time())
@@ -45,7 +45,7 @@ async def test_a_running_command_follows_a_resize(pool, backend, rows):
             box.exec(f"unset OMP_NUM_THREADS; {script}", cpu=Elastic(1, 2))
         )
         await until_file(box, "started")
-        decide(pool, lambda action: Resize(action, pool._spec.cores[:1]))
+        decide(pool, lambda action: Resize(action, pool._hosting.machine[0].cores[:1]))
         assert (await command).stdout == "2\n2\n"
     assert [row["decision"] for row in rows(table="grant_changes")] == ["resize"]
 
@@ -59,7 +59,7 @@ async def test_the_timeout_clock_stops_while_a_command_is_suspended(pool, backen
         await box.write("go", "")
         await asyncio.sleep(1.7)
         assert not command.done()
-        decide(pool, lambda action: Resume(action, pool._spec.cores[:1]))
+        decide(pool, lambda action: Resume(action, pool._hosting.machine[0].cores[:1]))
         assert (await command).status == "exited"
     (row,) = rows()
     assert row["cpu_seconds_held"] <= row["exec_s"] - 1.5
@@ -87,7 +87,10 @@ async def test_a_shell_with_job_control_does_not_notice_a_suspension(pool, backe
     async with Sandbox(backend=backend) as box:
         command = asyncio.ensure_future(box.exec(script))
         await until_file(box, "started")
-        for decision in (Suspend, lambda action: Resume(action, pool._spec.cores[:1])) * 25:
+        for decision in (
+            Suspend,
+            lambda action: Resume(action, pool._hosting.machine[0].cores[:1]),
+        ) * 25:
             decide(pool, decision)
             await asyncio.sleep(0.01)
         await box.write("go", "")

@@ -79,4 +79,4 @@ def tangram(*arguments, **options):
 
 
 def enclosure_of(pool, box):
-    return pool._local._keeper.session(box.id).enclosure
+    return pool._live._keeper.host_of(box.id).session(box.id).enclosure

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import httpx
 
+from tangram_prefect.orchestration.server_settings import BATCHING
+
 # Prefect reports usage unless told not to.
 OFFLINE = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
@@ -26,11 +28,12 @@ def free_port():
 
 
 @contextmanager
-def prefect_server(home, port=None):
+def prefect_server(home, port=None, **settings):
     """Yields the API's URL."""
     port = port or free_port()
     Path(home).mkdir(parents=True, exist_ok=True)
-    env = {**os.environ, **OFFLINE, "PREFECT_HOME": str(home), "PREFECT_UI_ENABLED": "false"}
+    env = {**os.environ, **OFFLINE, **BATCHING, "PREFECT_HOME": str(home)}
+    env |= {"PREFECT_UI_ENABLED": "false", **settings}
     url = env["PREFECT_API_URL"] = f"http://127.0.0.1:{port}/api"
     command = [sys.executable, "-m", "prefect", "server", "start", "--port", str(port)]
     with open(Path(home, "server.log"), "w") as log:

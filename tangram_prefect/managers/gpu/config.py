@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, model_validator
 
 from ...units import parse_duration, parse_size
 
@@ -12,7 +12,7 @@ Size = Annotated[int, BeforeValidator(parse_size)]
 _SETTINGS_OF = {
     "model": {"task", "dtype", "options", "workspace"},
     "factory": {"options", "workspace"},
-    "vllm": {"gpus", "memory", "route", "key_variable"},
+    "vllm": {"gpus", "memory", "route", "key", "key_variable"},
 }
 
 
@@ -34,6 +34,7 @@ class ServiceConfig(BaseModel):
     gpus: tuple[Annotated[int, Field(ge=0)], ...] = ()
     memory: Size = 0
     route: Annotated[str, Field(pattern=r"^/")] = "/v1/chat/completions"
+    key: SecretStr | None = None
     key_variable: str = "VLLM_API_KEY"
 
     @model_validator(mode="after")

@@ -33,7 +33,8 @@ class VllmService:
         self._in_flight = asyncio.Semaphore(config.max_batch * len(config.gpus))
         # It may still be working on a request that we gave up on.
         self._may_be_busy = False
-        self._key = os.environ.get(config.key_variable, "").strip()
+        key = config.key.get_secret_value() if config.key else os.environ.get(config.key_variable)
+        self._key = (key or "").strip()
         self._client = httpx.AsyncClient(
             base_url=(config.vllm or "").rstrip("/").removesuffix("/v1"),
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},

@@ -1,0 +1,57 @@
+"""A progress bar in Prefect's UI."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import copy_context
+from typing import Any
+
+from prefect.artifacts import create_progress_artifact, update_progress_artifact
+
+from ..notices import tell_once
+
+UPDATE_SECONDS = 1.0
+# What a flow that is ending will wait for the last update.
+LAST_UPDATE_SECONDS = 5.0
+
+
+@contextmanager
+def publish_progress(total: int, of: str = "trajectories") -> Iterator[Callable[..., None]]:
+    """Show a bar on the current flow run. Yields a function to call as each of `total` ends.
+
+    That function never waits, and can be `run_step`'s `on_trajectory`.
+    """
+    bar = _Bar(total, of)
+    updating = threading.Thread(target=copy_context().run, args=(bar.follow,), daemon=True)
+    updating.start()
+    try:
+        yield bar.advance
+    finally:
+        bar.finished.set()
+        updating.join(LAST_UPDATE_SECONDS)
+
+
+class _Bar:
+    def __init__(self, total: int, of: str) -> None:
+        self.finished = threading.Event()
+        self._total, self._of, self._done = total, of, 0
+
+    def advance(self, trajectory: object = None) -> None:
+        """One that is about to be tried again does not count."""
+        self._done += not getattr(trajectory, "_will_retry", False)
+
+    def follow(self) -> None:
+        create: Any = create_progress_artifact
+        update: Any = update_progress_artifact
+        try:
+            artifact, shown, is_last = create(**self._state(0), _sync=True), 0, False
+            while not is_last:
+                is_last = self.finished.wait(UPDATE_SECONDS)
+                if shown != self._done:
+                    update(artifact, **self._state(shown := self._done), _sync=True)
+        except Exception as error:
+            tell_once(f"Progress cannot be shown in Prefect: {error}")
+
+    def _state(self, done: int) -> dict[str, Any]:
+        percent = min(100.0, 100 * done / self._total) if self._total else 100.0
+        return {"progress": percent, "description": f"{done} of {self._total} {self._of}"}

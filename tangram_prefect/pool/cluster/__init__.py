@@ -1,0 +1,6 @@
+"""A pool over several machines. Ray does the membership, transport and failure detection."""
+
+import os
+
+# Or Ray prints a native stack trace on SIGTERM, which is how Prefect cancels a run.
+os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")

@@ -1,0 +1,204 @@
+"""This machine as a node: its cores, devices, workers and sandboxes."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ..errors import ConfigError, InfrastructureError
+from ..loops import to_the_end
+from ..managers import machine
+from ..managers.clock import TimeoutClock
+from ..managers.gpu.discovery import find_gpus, visible_names
+from ..managers.gpu.manager import GpuManager
+from ..managers.worker_wire import Call, CallResult, LogLine
+from ..managers.workers import Workers
+from ..notices import tell_once
+from ..sandbox.messages import Command, ExecResult
+from ..sandbox.session import Execution
+from ..scheduling.events import DeviceSettled, Prefetch
+from ..scheduling.resources import Grant, NodeSpec
+from ..units import format_cores
+from .claims import Claim
+from .config import PoolConfig
+from .door import Outcome
+from .local_sandboxes import LocalSandboxes
+from .node import Began, Node, NodeNews
+from .ticket import Ticket
+
+
+def describe_machine(config: PoolConfig) -> tuple[NodeSpec, tuple[int, ...]]:
+    """This machine as the scheduler should see it, and the real cores behind that."""
+    allowed = machine.allowed_cores()
+    if stray := set(config.cpuset or ()) - set(allowed):
+        raise ConfigError(
+            f"cpuset: this process may not use core {format_cores(stray)}; "
+            f"it has {format_cores(allowed)}"
+        )
+    available = config.cpuset or allowed
+    cpus = config.cpus or min(len(available), machine.usable_cpus())
+    cores = [core for domain in machine.numa_domains(available) for core in domain][:cpus]
+    numa = machine.numa_domains(cores) if cpus == len(cores) else (tuple(range(cpus)),)
+    memory = config.memory or machine.usable_memory()
+    return NodeSpec(socket.gethostname(), numa, memory, _devices(config)), tuple(sorted(cores))
+
+
+def _devices(config: PoolConfig) -> tuple[int, ...]:
+    devices = tuple(gpu.number for gpu in find_gpus()) if config.gpus == "all" else config.gpus
+    if config.device_type == "cuda":
+        visible_names(devices)
+    for name, service in config.services.items():
+        if stray := set(service.gpus) - set(devices):
+            raise ConfigError(f"services.{name}.gpus: the pool has no GPU {min(stray)}")
+    return devices
+
+
+def real_cores(slots: int, cores: tuple[int, ...], granted: tuple[int, ...]) -> tuple[int, ...]:
+    """A pool with more cpus than cores grants slots, which go round the cores."""
+    if slots <= len(cores):
+        return granted
+    return tuple(sorted({cores[slot % len(cores)] for slot in granted}))
+
+
+class LocalNode:
+    """Implements `Node`."""
+
+    def __init__(
+        self,
+        spec: NodeSpec,
+        cores: tuple[int, ...],
+        config: PoolConfig,
+        served_at: str | None = None,
+    ) -> None:
+        self.spec, self.cores = spec, cores
+        self.sandboxes = LocalSandboxes(cores, config)
+        self.real_cores = partial(real_cores, len(spec.cores), cores)
+        self._config = config
+        on_cuda = config.device_type == "cuda"
+        self._workers = Workers(visible_names(spec.devices) if on_cuda else {}, len(spec.cores))
+        self._gpus = GpuManager()
+        self._regrants: set[asyncio.Future[None]] = set()
+        self._claim = Claim(cores, served_at)
+        if len(spec.cores) > len(cores):
+            tell_once(
+                f"The pool has {len(spec.cores)} cpus on {len(cores)} cores, so grants will share "
+                "cores, and load can cause timeouts."
+            )
+
+    async def open(self, news: NodeNews) -> None:
+        """Load the services, and complete `spec` with what that has shown."""
+        config, name = self._config, self.spec.name
+        if not config.services:
+            return
+        self._gpus = gpus = GpuManager(
+            partial(news.restored, name), lambda *state: news.settled(DeviceSettled(name, *state))
+        )
+        try:
+            await gpus.open(
+                self.spec.devices, config.device_type, config.device_memory, config.services
+            )
+        except BaseException:
+            await to_the_end(self.close())
+            raise
+        budgets = tuple(device.budget for device in gpus.devices.values())
+        self.spec = replace(
+            self.spec, devices=tuple(gpus.devices), device_memory=budgets, services=gpus.specs()
+        )
+
+    async def prepare_devices(self, grant: Grant) -> None:
+        await self._gpus.prepare(grant.service, grant.devices)
+
+    async def prefetch_service(self, order: Prefetch) -> None:
+        await self._gpus.prefetch(order.service, order.device)
+
+    async def serve(
+        self, ticket: Ticket, began: Began, items: list[Any]
+    ) -> tuple[list[Any], Outcome]:
+        assert ticket.grant is not None
+        await self.prepare_devices(ticket.grant)
+        began()
+        return await self.run_service(ticket, items), Outcome("completed")
+
+    async def run_service(self, ticket: Ticket, items: list[Any]) -> list[Any]:
+        grant = ticket.grant
+        assert grant is not None and grant.service is not None
+        return await self._gpus.run(grant.service, grant.devices, items, ticket.batch_size)
+
+    def stop_services(self) -> None:
+        self._gpus.stop()
+
+    async def call(
+        self, ticket: Ticket, began: Began, call: Call, log: Callable[[LogLine], None]
+    ) -> tuple[CallResult, Outcome]:
+        grant, clock = ticket.grant, TimeoutClock(call.timeout)
+        assert grant is not None
+        if grant.devices and self.spec.services:
+            await self.prepare_devices(grant)
+        client = ticket.request.client.id if ticket.request.client else None
+        worker = await self._workers.take(grant, client, call.environment)
+
+        def apply_grant() -> None:
+            clock.set_pace(ticket.pace)
+            worker.confine(grant.cores)
+
+        try:
+            ticket.on_regrant = apply_grant
+            apply_grant()
+            result = await worker.run(ticket.request.name, call, grant, clock, began, log)
+        except OSError as error:
+            raise InfrastructureError(f"could not pin a worker process: {error}") from error
+        finally:
+            ticket.on_regrant = None
+            self._workers.give_back(worker)
+        outcome = Outcome(result.status, result.error, result.exec_seconds, result.cpu_seconds)
+        outcome.settled, outcome.pushback = result.settled, result.pushback
+        return result, outcome
+
+    async def exec(
+        self, ticket: Ticket, began: Began, command: Command
+    ) -> tuple[ExecResult, Outcome]:
+        assert ticket.grant is not None
+        session = self.sandboxes.session(ticket.request.sandbox)
+        execution = Execution(ticket.grant, TimeoutClock(command.timeout), began)
+
+        def apply_grant() -> None:
+            execution.clock.set_pace(ticket.pace)
+            change = asyncio.ensure_future(session.regrant(execution))
+            self._regrants.add(change)
+            change.add_done_callback(self._regrants.discard)
+
+        execution.clock.set_pace(ticket.pace)
+        ticket.on_regrant = apply_grant
+        try:
+            result = await session.run(command, execution)
+        finally:
+            ticket.on_regrant = None
+        seconds = execution.clock.wall_seconds
+        return result, Outcome(
+            result.status, None, seconds, execution.cpu_seconds, result.exit_code
+        )
+
+    async def dismiss_workers(self, client: str) -> None:
+        await self._workers.dismiss(client)
+
+    async def close(self) -> None:
+        self._claim.withdraw()
+        await self._workers.close()
+        await self._gpus.close()
+        await self.sandboxes.close_all()
+
+
+class ThisMachine:
+    """Implements `Fleet`, with one node that never changes."""
+
+    def __init__(self, node: LocalNode) -> None:
+        self._node = node
+
+    async def open(self, news: NodeNews) -> list[Node]:
+        await self._node.open(news)
+        return [self._node]
+
+    async def follow(self, joined: Callable[[Node], None], left: Callable[[Node], None]) -> None:
+        pass

@@ -1,0 +1,90 @@
+"""The sandboxes and snapshots on this machine."""
+
+import asyncio
+from collections.abc import Callable
+
+from ..errors import InfrastructureError
+from ..loops import to_the_end
+from ..notices import logger
+from ..sandbox.backends import Backends
+from ..sandbox.messages import SandboxSpec
+from ..sandbox.session import Session
+from ..sandbox.snapshots import take_snapshot
+from ..sandbox.source import Source
+from .config import PoolConfig
+from .node import Remains, Started
+
+CLOSED_IN_USE = "the sandbox was closed while in use"
+
+
+class LocalSandboxes:
+    """Implements `Sandboxes`."""
+
+    def __init__(self, cores: tuple[int, ...], config: PoolConfig) -> None:
+        self.sessions: dict[str, Session] = {}
+        self._snapshots: dict[str, Source] = {}
+        self._backends = Backends(cores, config.image_budget)
+        # Starting hundreds at once is the commonest way to bring an engine down.
+        self._starts = asyncio.Semaphore(config.max_starts or min(32, 2 * len(cores) + 2))
+
+    async def start(self, sandbox: str, spec: SandboxSpec, stage: Callable[[str], None]) -> Started:
+        forked = spec.snapshot and self._snapshots[spec.snapshot].retain()
+        source = forked or await self._backends.resolve(spec)
+        try:
+            if self._starts.locked():
+                stage("start")
+            async with self._starts:
+                stage("boot")
+                session = self.sessions[sandbox] = await self._backends.start(sandbox, spec, source)
+        finally:
+            await to_the_end(source.release())
+        return Started(source.backend, source.image, session.enclosure.workdir)
+
+    def session(self, sandbox: str | None) -> Session:
+        if sandbox not in self.sessions:
+            raise InfrastructureError(CLOSED_IN_USE)
+        return self.sessions[sandbox]
+
+    def rename(self, sandbox: str, new_id: str) -> None:
+        self.sessions[new_id] = self.sessions.pop(sandbox)
+
+    def state(self, sandbox: str) -> str:
+        session = self.sessions.get(sandbox)
+        if session is None or session.enclosure.channel.closed:
+            return "lost"
+        return "paused" if session.paused else "running"
+
+    async def file_request(self, sandbox: str, operation: str, path: str, *rest: object) -> bytes:
+        return await self.session(sandbox).file_request(operation, path, *rest)
+
+    async def kill_processes(self, sandbox: str) -> None:
+        await self.session(sandbox).kill_processes()
+
+    async def set_paused(self, sandbox: str, paused: bool) -> None:
+        await self.session(sandbox).set_paused(paused)
+
+    async def snapshot(self, sandbox: str, snapshot: str) -> None:
+        self._snapshots[snapshot] = await take_snapshot(self.session(sandbox))
+
+    async def delete_snapshot(self, snapshot: str) -> None:
+        """Its files go once the last sandbox forked from it has closed."""
+        if source := self._snapshots.pop(snapshot, None):
+            await to_the_end(source.release())
+
+    async def prefetch(self, spec: SandboxSpec) -> None:
+        await (await self._backends.resolve(spec)).release()
+
+    async def close(self, sandbox: str) -> Remains:
+        if (session := self.sessions.pop(sandbox, None)) is None:
+            return Remains()
+        try:
+            await session.close()
+        except InfrastructureError as error:
+            logger.warning("A sandbox will be removed later: %s", error)
+        return Remains(session.death, session.background_cpu_seconds)
+
+    async def close_all(self) -> None:
+        await asyncio.gather(*map(self.close, list(self.sessions)))
+        for snapshot in list(self._snapshots):
+            await self.delete_snapshot(snapshot)
+        await self._backends.close()

@@ -1,0 +1,1 @@
+"""One pool for many processes: `tangram serve`, and its clients."""

@@ -1,0 +1,175 @@
+"""The server's end of one connection, from its greeting to the end of its lease."""
+
+import asyncio
+import hmac
+import json
+from http import HTTPStatus
+from typing import TYPE_CHECKING, Any
+
+import h11
+
+from ...errors import ConfigError
+from ...notices import logger
+from ..calls import HEARTBEAT, Responder, our_versions
+from .address import TOKEN_VARIABLE, check_weight
+from .greeting import (
+    GREETING_SECONDS,
+    LEASE_HEADER,
+    MAX_GREETING_BYTES,
+    MAX_REQUEST_BYTES,
+    UPGRADE,
+    VERSIONS_HEADER,
+    WEIGHT_HEADER,
+)
+from .lease import Lease
+from .metrics import CONTENT_TYPE
+from .pulse import Pulse
+
+if TYPE_CHECKING:
+    from .server import Server
+
+LINGER_SECONDS = 600
+
+
+class Visit(asyncio.Protocol):
+    """One HTTP request. `token` is None on a Unix socket, whose permissions do its work."""
+
+    def __init__(self, server: "Server", token: str | None) -> None:
+        self._server, self._token = server, token
+        self._http = h11.Connection(h11.SERVER, MAX_GREETING_BYTES)
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport: asyncio.Transport = transport
+        self._deadline = asyncio.get_running_loop().call_later(GREETING_SECONDS, transport.abort)
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._http.receive_data(data)
+            if isinstance(request := self._http.next_event(), h11.Request):
+                self._route(request)
+        except h11.ProtocolError as error:
+            self._refuse(error.error_status_hint, "this is a tangram pool, and that was not HTTP")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._deadline.cancel()
+
+    def _route(self, request: h11.Request) -> None:
+        headers = {name.decode(): value.decode("latin-1") for name, value in request.headers}
+        path = request.target.partition(b"?")[0]
+        if problem := self._why_not_admitted(headers.get("authorization")):
+            self._refuse(401, problem)
+        elif request.method != b"GET":
+            self._refuse(405, "only GET is served")
+        elif path == b"/health":
+            health = self._server.health()
+            self._answer(200 if health["status"] == "ok" else 503, json.dumps(health).encode())
+        elif path == b"/metrics":
+            self._answer(200, self._server.metrics.render(), CONTENT_TYPE)
+        elif path == b"/pool" and headers.get("upgrade") == UPGRADE:
+            self._admit(headers)
+        else:
+            self._refuse(404, "the routes are /health and /metrics")
+
+    def _why_not_admitted(self, authorization: str | None) -> str | None:
+        if self._token is None:
+            return None
+        if authorization is None:
+            return f"it needs a token; set {TOKEN_VARIABLE} to the server's"
+        if hmac.compare_digest(authorization.encode(), f"Bearer {self._token}".encode()):
+            return None
+        return f"the token is wrong; set {TOKEN_VARIABLE} to the server's"
+
+    def _admit(self, headers: dict[str, str]) -> None:
+        if (theirs := headers.get(VERSIONS_HEADER, "none")) != our_versions():
+            mismatch = f"the server has {our_versions()}, and the client {theirs:.100}"
+            self._refuse(426, f"the versions differ: {mismatch}. Install the same on both")
+            return
+        try:
+            weight = check_weight(headers.get(WEIGHT_HEADER, 1))
+        except ValueError as error:
+            self._refuse(400, str(error))
+            return
+        terms = {"connection": "upgrade", "upgrade": UPGRADE}
+        self._write_head(101, {**terms, LEASE_HEADER: self._server.lease_seconds})
+        self._deadline.cancel()
+        self._transport.set_protocol(Stay(self._server, self._transport, weight))
+
+    def _refuse(self, status: int, reason: str) -> None:
+        self._answer(status, json.dumps({"error": reason}).encode())
+
+    def _answer(self, status: int, body: bytes, kind: str = "application/json") -> None:
+        headers = {"content-type": kind, "content-length": len(body), "connection": "close"}
+        self._write_head(status, headers)
+        self._transport.write(body)
+        self._transport.close()
+
+    def _write_head(self, status: int, headers: dict[str, Any]) -> None:
+        lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}"]
+        lines += [f"{name}: {value}" for name, value in headers.items()]
+        self._transport.write("\r\n".join([*lines, "", ""]).encode())
+
+
+class Stay(asyncio.Protocol):
+    """An admitted client. The server closes the connection only once it has taken all back."""
+
+    def __init__(self, server: "Server", transport: asyncio.Transport, weight: float) -> None:
+        self.lease = Lease(server.pool, weight)
+        self._server, self._transport = server, transport
+        self._responder = Responder(self.lease, self._send, MAX_REQUEST_BYTES)
+        self._responder.on_farewell = lambda: self.end("its run ended")
+        self._pulse = Pulse(server.lease_seconds, lambda: self._send(HEARTBEAT), self._expire)
+        self._ending: asyncio.Future[None] | None = None
+        self._has_hung_up = False
+        server.stays.add(self)
+
+    def data_received(self, data: bytes) -> None:
+        self._pulse.heard()
+        try:
+            if not self._ending:
+                self._responder.feed(data)
+        except ConfigError as error:
+            self._evict(str(error))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._pulse.stop()
+        self.end("its run's process went away")
+
+    def end(self, cause: str) -> asyncio.Future[None]:
+        self._ending = self._ending or asyncio.ensure_future(self._take_all_back(cause))
+        return self._ending
+
+    def dismiss(self, cause: str) -> asyncio.Future[None]:
+        """Tell the client why, and then end."""
+        self._responder.announce(cause)
+        return self.end(cause)
+
+    def _expire(self) -> None:
+        self._server.metrics.expired_leases.inc()
+        self._evict(f"the lease ran out after {self._server.lease_seconds:g} s of silence")
+
+    def _evict(self, cause: str) -> None:
+        logger.warning("Client %s was dropped: %s.", self.lease.pid, cause)
+        self.dismiss(cause)
+
+    async def _take_all_back(self, cause: str) -> None:
+        try:
+            await self._responder.cancel_all()
+            await self.lease.end(cause)
+        finally:
+            self._pulse.stop()
+            self._server.stays.discard(self)
+            self._hang_up()
+
+    def _hang_up(self) -> None:
+        """Our half only, or a client that wakes and writes would fail before it has read why."""
+        self._has_hung_up = True
+        if not self._transport.is_closing():
+            asyncio.get_running_loop().call_later(LINGER_SECONDS, self._transport.abort)
+            try:
+                self._transport.write_eof()
+            except (OSError, NotImplementedError):  # TLS cannot.
+                self._transport.close()
+
+    def _send(self, message: bytes) -> None:
+        if not (self._has_hung_up or self._transport.is_closing()):
+            self._transport.write(message)

@@ -1,0 +1,107 @@
+"""One client's use of a served pool. All that it holds is noted, to be taken back when it goes."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import suppress
+from typing import Any
+
+from ...context import new_id
+from ...errors import InfrastructureError
+from ...managers.worker_wire import Call, CallResult, LogLine
+from ...sandbox.messages import Command, ExecResult, SandboxInfo, SandboxSpec
+from ...scheduling.events import Client, Origin, Request
+from ...scheduling.resources import Grant
+from ..door import Outcome, Usage, Verdict
+from ..local import LocalPool
+
+
+class Lease:
+    """`Door`, as the server offers it to one client. On the pool's loop."""
+
+    def __init__(self, pool: LocalPool, weight: float) -> None:
+        self.client = Client(new_id(), weight)
+        self.pid: int | None = None
+        self._pool = pool
+        self._environment: Mapping[str, str] | None = None
+        self._grants: dict[str, None] = {}
+        self._sandboxes: set[str] = set()
+        self._snapshots: set[str] = set()
+        self._trajectories: dict[str | None, Origin] = {}
+        # These leave nothing behind.
+        self.began, self.declare_api = pool.began, pool.declare_api
+        self.use_service, self.prefetch = pool.use_service, pool.prefetch
+        self.file_request, self.find_sandbox = pool.file_request, pool.find_sandbox
+        self.kill_processes, self.set_paused = pool.kill_processes, pool.set_paused
+        self.describe = pool.describe
+
+    def introduce(self, pid: int, environment: Mapping[str, str] | None) -> None:
+        self.pid, self._environment = pid, environment
+
+    async def greet(self) -> None:
+        """Its answer tells a client that it has been let in."""
+
+    def acquire(self, request: Request) -> Coroutine[Any, Any, Grant]:
+        self._grants[request.id] = None
+        return self._pool.acquire(self._mine(request))
+
+    def release(self, action_id: str, outcome: Outcome) -> None:
+        self._grants.pop(action_id, None)
+        self._pool.release(action_id, outcome)
+
+    def call(
+        self, request: Request, call: Call, note: Callable[[LogLine], None]
+    ) -> Coroutine[Any, Any, CallResult]:
+        in_its_environment = call._replace(environment=self._environment)
+        return self._pool.call(self._mine(request), in_its_environment, note)
+
+    def call_service(self, request: Request, items: list[Any]) -> Coroutine[Any, Any, list[Any]]:
+        return self._pool.call_service(self._mine(request), items)
+
+    def exec(self, request: Request, command: Command) -> Coroutine[Any, Any, ExecResult]:
+        return self._pool.exec(self._mine(request), command)
+
+    async def open_sandbox(self, request: Request, spec: SandboxSpec) -> SandboxInfo:
+        self._sandboxes.add(request.id)
+        return await self._pool.open_sandbox(self._mine(request), spec)
+
+    async def close_sandbox(self, sandbox: str) -> None:
+        await self._pool.close_sandbox(sandbox)
+        self._sandboxes.discard(sandbox)
+
+    async def list_sandboxes(self) -> list[SandboxInfo]:
+        """Only its own, so that code which kills all that it lists spares other runs."""
+        return [info for info in await self._pool.list_sandboxes() if info.id in self._sandboxes]
+
+    async def snapshot(self, sandbox: str) -> str:
+        self._snapshots.add(snapshot := await self._pool.snapshot(sandbox))
+        return snapshot
+
+    async def delete_snapshot(self, snapshot: str) -> None:
+        await self._pool.delete_snapshot(snapshot)
+        self._snapshots.discard(snapshot)
+
+    async def keep_warm(self, request: Request, spec: SandboxSpec, count: int) -> int:
+        return await self._pool.keep_warm(self._mine(request), spec, count)
+
+    def begin_trajectory(self, origin: Origin) -> None:
+        self._trajectories[origin.trajectory] = origin
+        self._pool.begin_trajectory(origin)
+
+    async def end_trajectory(self, origin: Origin, verdict: Verdict) -> Usage:
+        del self._trajectories[origin.trajectory]
+        return await self._pool.end_trajectory(origin, verdict)
+
+    async def end(self, cause: str) -> None:
+        """Take everything back. Its calls must have been cancelled first."""
+        for action_id in reversed(list(self._grants)):
+            self.release(action_id, Outcome("cancelled", cause))
+        with suppress(InfrastructureError):  # A closed pool has taken everything back itself.
+            await asyncio.gather(*map(self.close_sandbox, list(self._sandboxes)))
+            await asyncio.gather(*map(self.delete_snapshot, list(self._snapshots)))
+            await self._pool.dismiss(self.client.id)
+        for origin in list(self._trajectories.values()):
+            await self.end_trajectory(origin, Verdict("cancelled", None, cause, 0))
+
+    def _mine(self, request: Request) -> Request:
+        request.client = self.client
+        return request

@@ -1,0 +1,59 @@
+"""A served pool, as its client sees it: the door with a socket behind it."""
+
+import os
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
+from typing import Any
+
+from ...errors import InfrastructureError
+from ...managers.worker_wire import Call, CallResult, LogLine
+from ...scheduling.events import Origin, Request
+from ..config import PoolConfig
+from ..door import Usage, Verdict
+from .address import TOKEN_VARIABLE, parse_address
+from .uplink import Uplink
+
+
+class RemotePool:
+    """Implements `Door`, which documents each method. Once it is lost, it stays so."""
+
+    def __init__(self, config: PoolConfig) -> None:
+        address = parse_address(config.address or "")
+        token = config.token.get_secret_value() if config.token else os.environ.get(TOKEN_VARIABLE)
+        self._uplink = Uplink(
+            replace(address, weight=config.weight or address.weight), token and token.strip()
+        )
+        self._caller = self._uplink.caller
+        # Our variables mean nothing on another machine, and their secrets should not travel.
+        environment = dict(os.environ) if address.scheme == "unix" else None
+        self._caller.tell("introduce", os.getpid(), environment)
+
+        ask, tell = self._caller.asker, self._caller.teller
+        self.acquire, self.began, self.release = ask("acquire"), tell("began"), tell("release")
+        self.call_service, self.use_service = ask("call_service"), ask("use_service")
+        self.open_sandbox, self.close_sandbox = ask("open_sandbox"), ask("close_sandbox")
+        self.list_sandboxes, self.find_sandbox = ask("list_sandboxes"), ask("find_sandbox")
+        self.exec, self.file_request = ask("exec"), ask("file_request")
+        self.kill_processes, self.set_paused = ask("kill_processes"), ask("set_paused")
+        self.snapshot, self.delete_snapshot = ask("snapshot"), ask("delete_snapshot")
+        self.keep_warm, self.prefetch = ask("keep_warm"), ask("prefetch")
+        self.declare_api, self.begin_trajectory = tell("declare_api"), tell("begin_trajectory")
+        self.describe, self.greet = ask("describe"), ask("greet")
+        self.close, self.disown = self._uplink.close, self._uplink.disown
+
+    @property
+    def is_lost(self) -> bool:
+        return self._caller.failure is not None
+
+    def call(
+        self, request: Request, call: Call, log: Callable[[LogLine], None]
+    ) -> Coroutine[Any, Any, CallResult]:
+        return self._caller.ask("call", request, call, on_note=log)
+
+    async def end_trajectory(self, origin: Origin, verdict: Verdict) -> Usage:
+        """A reward that has been earned stands, though its totals go with the server."""
+        try:
+            usage: Usage = await self._caller.ask("end_trajectory", origin, verdict)
+        except InfrastructureError:
+            return Usage()
+        return usage

@@ -1,0 +1,19 @@
+"""Removes the sandboxes that dead processes have left. Nothing of a live one's is touched."""
+
+from ..errors import InfrastructureError
+from ..managers import cgroups
+from . import scratch
+
+
+def clear_leftovers() -> dict[str, int | None]:
+    """How many of each kind went. Docker's count is None if no engine answers."""
+    from .engine import Engine
+
+    cleared: dict[str, int | None] = {"cgroups": cgroups.clear_abandoned()}
+    cleared["folders"] = scratch.clear_abandoned()
+    try:
+        engine = Engine()
+    except InfrastructureError:
+        return {**cleared, "docker": None}
+    engine.api.close()
+    return {**cleared, "docker": engine.cleared}

@@ -1,0 +1,30 @@
+"""What resources cost. A price that is left out is unknown, which is not the same as free."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Price = Annotated[float, Field(ge=0, le=1e12, allow_inf_nan=False, strict=True)]
+
+
+class TokenPrices(BaseModel):
+    """For a million tokens."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    input: Price | None = None
+    cached: Price | None = None
+    output: Price | None = None
+
+
+class Prices(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    currency: Annotated[str, Field(min_length=1, max_length=16)] = "USD"
+    core_hour: Price | None = None
+    gib_hour: Price | None = None
+    gpu_hour: Price | None = None
+    sandbox_hour: Price | None = None
+    # By the API's name, and by the model's.
+    calls: dict[str, Price] = {}
+    tokens: dict[str, TokenPrices] = {}

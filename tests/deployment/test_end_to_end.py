@@ -1,0 +1,193 @@
+"""A project from `tangram init`, deployed to a real server and worker, on one served pool."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections import defaultdict
+from contextlib import contextmanager
+from itertools import pairwise
+
+import httpx
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from ..support.needs import lacking, need_backend, need_two_cores
+from ..support.observe import cgroups_of, eventually, peak, query, running, tangram, unique_sleep
+from ..support.prefect_server import prefect_server
+from ..support.served import served_pool
+
+pytestmark = pytest.mark.timeout(600)
+
+AGENTS = """
+import asyncio, os
+from pathlib import Path
+from tangram_prefect import action
+
+@action(api="search")
+async def search(): await asyncio.sleep(0.05)
+
+class Searcher:
+    async def run(self, instruction, box, trajectory):
+        await search()
+        await box.exec("true")
+
+class Patient(Searcher):
+    async def run(self, instruction, box, trajectory):
+        while not Path("go").exists():
+            await super().run(instruction, box, trajectory)
+            await asyncio.sleep(1)
+
+class Endless(Searcher):
+    async def run(self, instruction, box, trajectory):
+        await super().run(instruction, box, trajectory)
+        await box.exec(os.environ["SLEEP"])
+"""
+
+
+class Project:
+    def __init__(self, folder, url):
+        self.folder, self.url = folder, url
+        self.env = {**os.environ, "PREFECT_API_URL": url, "PREFECT_WORKER_QUERY_SECONDS": "1"}
+
+    def prefect(self, *arguments):
+        done = subprocess.run(self._command(arguments), capture_output=True, **self._options())
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    def api(self, path, **body):
+        return httpx.post(f"{self.url}/{path}", json=body, timeout=60).raise_for_status().json()
+
+    def start_run(self, job, **parameters):
+        given = json.dumps({"job": job, "out": f"runs/{job}", **parameters})
+        self.prefect("deployment", "run", "coding-step/coding", "--params", given)
+        return next(r["id"] for r in self.api("flow_runs/filter") if r["parameters"]["job"] == job)
+
+    def state_of(self, run):
+        return self.api("flow_runs/filter", flow_runs={"id": {"any_": [run]}})[0]["state_name"]
+
+    @contextmanager
+    def worker(self, **env):
+        command = self._command(["worker", "start", "--pool", "tangram"])
+        with subprocess.Popen(command, **self._options(**env)) as worker:
+            try:
+                yield
+            finally:
+                worker.terminate()
+
+    def _command(self, arguments):
+        return [sys.executable, "-m", "prefect", *arguments]
+
+    def _options(self, **env):
+        return {
+            "cwd": self.folder,
+            "env": self.env | env,
+            "stdin": subprocess.DEVNULL,
+            "text": True,
+        }
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    need_two_cores(), need_backend("bubblewrap")
+    folder, home = tmp_path_factory.mktemp("project"), tmp_path_factory.mktemp("prefect")
+    assert tangram("init", folder).returncode == 0
+    (folder / "agents.py").write_text(AGENTS)
+    ui = {"PREFECT_UI_ENABLED": "true", "PREFECT_UI_STATIC_DIRECTORY": str(home / "ui")}
+    with prefect_server(home, **ui) as url:
+        project = Project(folder, url)
+        project.prefect("work-pool", "create", "tangram", "--type", "process")
+        project.prefect("--no-prompt", "deploy", "--all")
+        assert tangram("blocks", "save", cwd=folder, env=project.env).returncode == 0
+        yield project
+
+
+@pytest.fixture(scope="module")
+def two_runs(project):
+    """One is cancelled while both are under way, and the other then ends."""
+    sleep, pool_file = unique_sleep(), project.folder / "blocks" / "pool.yaml"
+    with (
+        served_pool("--pool", pool_file, "--cpus", 2, "--listen", "unix://") as served,
+        project.worker(TANGRAM_POOL="tangram-pool/served", SLEEP=sleep),
+    ):
+        kept = project.start_run("kept", agent="agents:Patient", limit=2, group_size=2)
+        doomed = project.start_run("doomed", agent="agents:Endless", limit=3, group_size=2)
+        eventually(lambda: running(sleep) and len(served.status()["clients"]) == 3, 240)
+        project.prefect("flow-run", "cancel", doomed)
+        eventually(lambda: project.state_of(doomed) == "Cancelled", 120)
+        (project.folder / "go").touch()
+        eventually(lambda: project.state_of(kept) == "Completed", 120)
+        eventually(lambda: len(served.status()["clients"]) == 1)
+        left = {**served.status(), "processes": running(sleep)}
+        left["cgroups"] = cgroups_of(served.process.pid)
+    return kept, doomed, left
+
+
+def test_every_flow_is_deployed_with_a_form_that_explains_itself(project):
+    deployments = project.api("deployments/filter")
+    flows = {f"flows/{file.name}" for file in (project.folder / "flows").glob("*.py")}
+    assert {each["entrypoint"].partition(":")[0] for each in deployments} == flows
+    for deployment in deployments:
+        for name, field in deployment["parameter_openapi_schema"]["properties"].items():
+            assert field["description"] and {"type", "anyOf"} & field.keys(), name
+
+
+def test_the_server_knows_our_blocks_by_itself(project):
+    slugs = {each["slug"] for each in project.api("block_types/filter")}
+    assert {"tangram-pool", "tangram-api", "tangram-service", "tangram-prices"} <= slugs
+
+
+def test_nothing_is_left_of_either_run(project, two_runs):
+    kept, doomed, left = two_runs
+    for kind in ("running", "waiting", "sandboxes", "processes", "cgroups"):
+        assert left[kind] == [], kind
+    ends = query(f"SELECT run_id, status FROM trajectories WHERE run_id IN {kept, doomed}")
+    assert sorted(tuple(row.values()) for row in ends) == sorted(
+        [(kept, "scored")] * 4 + [(doomed, "cancelled")] * 6
+    )
+
+
+def test_no_core_and_no_api_limit_was_overbooked(two_runs):
+    runs = two_runs[:2]
+    actions = query(f"FROM actions WHERE run_id IN {runs} AND started_at IS NOT NULL")
+    searches = [row for row in actions if "search" in row["apis"]]
+    assert {row["run_id"] for row in searches} == set(runs) and peak(searches) <= 4
+    starts = sorted(row["started_at"].timestamp() for row in searches)
+    assert len(starts) > 10 and min(b - a for a, b in zip(starts, starts[10:], strict=False)) >= 1
+    assert 0 < peak(list(holdings(actions)), lambda held: held["cpus"]) <= 2
+
+
+def holdings(actions):
+    """Each stretch for which an action held some part of the cores."""
+    changes = defaultdict(list)
+    for row in query("FROM grant_changes WHERE action_id IS NOT NULL ORDER BY decided_at"):
+        changes[row["action_id"]].append((row["decided_at"], row["cpus_held"]))
+    for row in actions:
+        later = [*changes[row["action_id"]], (row["ended_at"], 0)]
+        core_seconds = sum((b - a).total_seconds() * held for (a, held), (b, _) in pairwise(later))
+        # Its first holding is what its total leaves over, to the half core that can be shared.
+        seconds = max(1e-6, (later[0][0] - row["started_at"]).total_seconds())
+        first = round(2 * (row["cpu_seconds_held"] - core_seconds) / seconds) / 2
+        for (start, held), (end, _) in pairwise([(row["started_at"], first), *later]):
+            yield {"started_at": start, "ended_at": end, "cpus": held}
+
+
+def test_a_run_reads_well_in_the_ui(project, two_runs):
+    if not (chromium := shutil.which("chromium")):
+        lacking("chromium is not installed")
+    page_url = f"{project.url.removesuffix('/api')}/runs/flow-run/{two_runs[0]}"
+    # Every name fails to resolve, so the page can reach only our server.
+    offline = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium, args=offline).new_page()
+        tabs = {
+            "Logs": ["rewards [0.0, 0.0]"],
+            "Task+Runs": ["search-"],
+            "Artifacts": ["step-summary", "4 of 4 trajectories"],
+        }
+        for tab, texts in tabs.items():
+            page.goto(f"{page_url}?tab={tab}")
+            for text in ("kept step 0", *texts):
+                expect(page.get_by_text(text).first).to_be_visible(timeout=60_000)
+            if folder := os.environ.get("SCREENSHOTS"):
+                page.screenshot(path=f"{folder}/{tab}.png", full_page=True)
