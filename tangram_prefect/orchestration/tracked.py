@@ -14,6 +14,7 @@ from uuid import UUID
 
 from prefect import Task
 from prefect.cache_policies import DEFAULT, NO_CACHE
+from prefect.context import TaskRunContext
 from prefect.results import should_persist_result
 from prefect.task_engine import run_task_async
 
@@ -53,15 +54,21 @@ def for_direct_call(task: Task[..., Any], body: Body) -> Task[..., Any]:
         try:
             return await body.run(args, kwargs)
         finally:
-            note_task_run()
+            _note_direct_run()
 
     def blocking(*args: Any, **kwargs: Any) -> Any:
         try:
             return body.run_blocking(args, kwargs)
         finally:
-            note_task_run()
+            _note_direct_run()
 
     return engine_task(task, awaited if body.is_async else blocking)
+
+
+def _note_direct_run() -> None:
+    note_task_run()
+    if context := TaskRunContext.get():
+        _quiet_run.set(str(context.task_run.id))
 
 
 def for_async_engine(task: Task[..., Any], function: Callable[..., Any]) -> Task[..., Any]:

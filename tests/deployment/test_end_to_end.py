@@ -179,15 +179,19 @@ def test_a_run_reads_well_in_the_ui(project, two_runs):
     # Every name fails to resolve, so the page can reach only our server.
     offline = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium, args=offline).new_page()
+        browser = playwright.chromium.launch(executable_path=chromium, args=offline)
+        page = browser.new_page(viewport={"width": 1300, "height": 1800})
+        page.goto(page_url)
+        page.get_by_role("button", name="Skip").click(timeout=60_000)
         tabs = {
-            "Logs": ["rewards [0.0, 0.0]"],
-            "Task+Runs": ["search-"],
+            "Logs": ["kept step 0", "rewards [0.0, 0.0]"],
+            "Task Runs": ["search-"],
             "Artifacts": ["step-summary", "4 of 4 trajectories"],
         }
         for tab, texts in tabs.items():
-            page.goto(f"{page_url}?tab={tab}")
-            for text in ("kept step 0", *texts):
-                expect(page.get_by_text(text).first).to_be_visible(timeout=60_000)
+            page.get_by_role("tablist").get_by_text(tab, exact=True).click()
+            for text in texts:
+                shown = page.get_by_text(text).filter(visible=True).first
+                expect(shown).to_be_visible(timeout=60_000)
             if folder := os.environ.get("SCREENSHOTS"):
-                page.screenshot(path=f"{folder}/{tab}.png", full_page=True)
+                page.screenshot(path=f"{folder}/{tab}.png")
