@@ -14,11 +14,20 @@ from ...sandbox.messages import Command, ExecResult, SandboxSpec
 from ..calls import Note, Responder, Send
 from ..door import Outcome
 from ..local_node import LocalNode
-from ..node import NodeNews, Remains, Started
+from ..node import Began, NodeNews, Remains, Started
 from ..ticket import Ticket
 
 # A sandbox can die with nobody asking anything of it, and a warm one must not be handed out then.
 WATCH_SECONDS = 0.5
+
+
+def needs_true_start(ticket: Ticket) -> bool:
+    """Rate windows and batch times do. For the rest, telling of it would cost a call on Ray."""
+    return bool(ticket.request.needs.apis or ticket.request.needs.service)
+
+
+def _began(ticket: Ticket, note: Note) -> Began:
+    return note if needs_true_start(ticket) else lambda: None
 
 
 class Host:
@@ -39,13 +48,13 @@ class Host:
 
     async def call(self, ticket: Ticket, call: Call, note: Note) -> tuple[CallResult, Outcome]:
         with self._following(ticket):
-            return await self._node.call(ticket, note, call, note)
+            return await self._node.call(ticket, _began(ticket, note), call, note)
 
     async def exec(
         self, ticket: Ticket, command: Command, note: Note
     ) -> tuple[ExecResult, Outcome]:
         with self._following(ticket):
-            return await self._node.exec(ticket, note, command)
+            return await self._node.exec(ticket, _began(ticket, note), command)
 
     async def serve(
         self, ticket: Ticket, items: list[Any], note: Note

@@ -21,6 +21,7 @@ from ..door import Outcome
 from ..local_node import real_cores
 from ..node import Began, NodeNews, Remains, Started
 from ..ticket import Ticket
+from .host import needs_true_start
 
 
 class RayNode:
@@ -98,6 +99,8 @@ class RayNode:
             self._caller.tell("regrant", ticket.request.id, ticket.grant.cores, ticket.cpus_held)
 
         ticket.on_regrant = regrant
+        if not needs_true_start(ticket):
+            on_note()
         try:
             return await self._caller.ask(method, _for_travel(ticket), work, on_note=on_note)
         finally:
