@@ -5,13 +5,21 @@ INSTALLED := $(VENV)/.installed
 # The demo does without the tests' packages, of which torch alone can be gigabytes.
 CORE := $(VENV)/.installed-core
 
-.PHONY: demo test lint bench soak guest
+.PHONY: demo test harbor lint bench soak guest
 
 demo: $(CORE)
 	$(BIN)/tangram demo
 
 test: $(INSTALLED)
 	$(BIN)/pytest $(ARGS)
+
+# Harbor needs Python 3.12, so it has an environment of its own. Its tests skip without that.
+HARBOR_PYTHON ?= python3.12
+harbor: .venv-harbor/.installed
+.venv-harbor/.installed: pyproject.toml
+	$(HARBOR_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile --editable '.[harbor]'
+	touch $@
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -21,7 +29,7 @@ lint: $(INSTALLED)
 
 # Needs a Docker engine with the base image; docs/benchmarks.md has the rest.
 BENCHMARKS ?= exec_latency sandbox_starts many_sandboxes light_throughput tracked_cost hand_over waiting \
-	simulated live_step restore shared_gpus api_limits served two_jobs ray_nodes
+	simulated live_step restore shared_gpus api_limits served two_jobs ray_nodes many_trials
 bench: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet matplotlib prefect-ray
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done

@@ -26,3 +26,14 @@ deployments:
     entrypoint: flows/mixed_step.py:mixed_step
     work_pool:
       name: tangram
+  - name: nightly
+    description: Every night, an evaluation that is compared with the earlier ones.
+    entrypoint: flows/evaluate.py:evaluate
+    parameters:
+      tasks: sandboxes/tasks
+      agent: oracle
+    schedules:
+      - cron: 0 2 * * *
+        timezone: UTC
+    work_pool:
+      name: tangram

@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .context import current_grant, rl_step
     from .errors import ConfigError, InfrastructureError, SandboxLostError
+    from .evaluation.job import evaluate
+    from .evaluation.summary import Evaluation
     from .orchestration.action import action
     from .orchestration.artifacts import publish_summary
     from .orchestration.blocks import ApiBlock, PoolBlock, PricesBlock, ServiceBlock
+    from .orchestration.evaluations import publish_evaluation
     from .orchestration.progress import publish_progress
     from .orchestration.runner import TangramTaskRunner
     from .pool.pool import Pool
@@ -30,6 +33,7 @@ __all__ = [
     "ChatAgent",
     "ConfigError",
     "Elastic",
+    "Evaluation",
     "ExecResult",
     "Group",
     "InfrastructureError",
@@ -45,8 +49,10 @@ __all__ = [
     "Trajectory",
     "action",
     "current_grant",
+    "evaluate",
     "has_signal",
     "load_tasks",
+    "publish_evaluation",
     "publish_progress",
     "publish_summary",
     "rl_step",
@@ -58,6 +64,9 @@ __all__ = [
 _MODULES = {
     "context": ("current_grant", "rl_step"),
     "errors": ("ConfigError", "InfrastructureError", "SandboxLostError"),
+    "evaluation.job": ("evaluate",),
+    "evaluation.summary": ("Evaluation",),
+    "orchestration.evaluations": ("publish_evaluation",),
     "orchestration.action": ("action",),
     "orchestration.runner": ("TangramTaskRunner",),
     "orchestration.artifacts": ("publish_summary",),

@@ -17,6 +17,10 @@ class InfrastructureError(RuntimeError):
     """A fault of ours or the machine's. It leaves a trajectory unscored, never scored 0."""
 
 
+class BuildError(InfrastructureError):
+    """An image's build failed, or ran out of time."""
+
+
 class SandboxLostError(OSError):
     """A file transfer failed because the agent wrecked its sandbox. That stays scored."""
 

@@ -69,7 +69,7 @@ def rows(home):
     since = time.time()
 
     def read(where="true", table="actions"):
-        moment = dict.fromkeys(("trajectories", "restores"), "started_at")
+        moment = dict.fromkeys(("trajectories", "trials", "restores"), "started_at")
         column = {**moment, "grant_changes": "decided_at"}.get(table, "submitted_at")
         return query(
             f"FROM {table} WHERE epoch({column}) >= {since} AND ({where}) ORDER BY {column}"

@@ -14,6 +14,7 @@ from ..errors import ConfigError, InfrastructureError
 from .blocks import save
 from .demo import demo
 from .doctor import doctor
+from .evaluate import evaluate
 from .init import init
 from .output import Report, printable
 from .serve import serve
@@ -32,6 +33,7 @@ app = App(
 )
 for subcommand in (demo, init, step, serve, simulate, sql, status, clean, doctor):
     app.command(subcommand)
+app.command(evaluate, name="eval")
 app.command(App(name="blocks", help="Keep pools, API limits, services and prices in Prefect."))
 app["blocks"].command(save)
 

@@ -7,12 +7,13 @@ import subprocess
 import sys
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from ..errors import ConfigError, InfrastructureError
 from ..orchestration.server_settings import batch_in_temporary_server
-from ..rollout.summary import StepSummary
 from .output import say
+
+T = TypeVar("T")
 
 # A server that we start sends no statistics, and may need a while to create its database.
 _DEFAULTS = {
@@ -34,14 +35,15 @@ def apply_defaults() -> None:
 
 
 async def run_as_flow(
-    name: str, work: Callable[[], Coroutine[Any, Any, None]], summary: StepSummary
-) -> None:
+    name: str, work: Callable[[], Coroutine[Any, Any, T]], publish: Callable[[T], None]
+) -> T:
     apply_defaults()
     from prefect import flow
 
-    from ..orchestration.artifacts import publish_summary
     from ..orchestration.runner import TangramTaskRunner
 
+    # Not the flow's result, which Prefect would walk through and might store.
+    results: list[T] = []
     on_terminate = signal.getsignal(signal.SIGTERM)
 
     @flow(name=name, task_runner=TangramTaskRunner())
@@ -49,15 +51,16 @@ async def run_as_flow(
         # Prefect's own handler would raise wherever we happen to be, and print a traceback.
         signal.signal(signal.SIGTERM, on_terminate)
         with _temporary_server_dies_with_us():
-            await work()
+            results.append(await work())
         try:
-            publish_summary(summary)
+            publish(results[0])
         except Exception as error:
             say(f"The summary could not be sent to Prefect: {error}")
 
     logging.getLogger("prefect.flow_runs").addFilter(_is_news)
     await _check_server()
     await run()
+    return results[0]
 
 
 @contextmanager

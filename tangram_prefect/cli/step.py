@@ -145,7 +145,12 @@ async def _as_flow(rollout: "Step", roll_out: Callable[[], Coroutine[Any, Any, N
     await rollout._check_setup()
     from .prefect_session import run_as_flow
 
-    await run_as_flow("coding-step", roll_out, rollout.summary)
+    def publish(_: None) -> None:
+        from ..orchestration.artifacts import publish_summary
+
+        publish_summary(rollout.summary)
+
+    await run_as_flow("coding-step", roll_out, publish)
 
 
 def _given(**options: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ class TimeoutClock:
 
     def __init__(self, budget: float | None) -> None:
         self.expired = False
-        self.wall_seconds = 0.0
+        self.wall_seconds = self.seconds = 0.0
         self._left = budget
         self._pace = 1.0
         self._since = 0.0
@@ -37,6 +37,7 @@ class TimeoutClock:
         if self._on_expiry:
             now = time.monotonic()
             self.wall_seconds += now - self._since
+            self.seconds += (now - self._since) * self._pace
             if self._left is not None:
                 self._left -= (now - self._since) * self._pace
             self._since = now

@@ -1,7 +1,7 @@
 """A step's summary as a Prefect artifact."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from prefect.artifacts import MarkdownArtifact
@@ -15,10 +15,14 @@ label_work_with_flow_runs()
 def publish_summary(summary: StepSummary | Mapping[str, object], key: str = "step-summary") -> None:
     """Attach a step's summary, or figures of your own, to the current flow run, sync or async."""
     figures = summary.rows() if isinstance(summary, StepSummary) else map(_row, summary.items())
-    rows = [f"| {_as_text(name)} | {_as_text(value)} |" for name, value in figures]
-    table = "\n".join(["| Step | |", "|---|---|", *rows])
+    table = markdown_table(("Step", ""), figures)
     artifact: Any = MarkdownArtifact(key=key, markdown=table, description="Rollout step")
     artifact.create(_sync=True)
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *([*map(_as_text, row)] for row in rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
 def _row(figure: tuple[str, object]) -> tuple[str, str]:

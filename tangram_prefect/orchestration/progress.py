@@ -19,7 +19,8 @@ LAST_UPDATE_SECONDS = 5.0
 def publish_progress(total: int, of: str = "trajectories") -> Iterator[Callable[..., None]]:
     """Show a bar on the current flow run. Yields a function to call as each of `total` ends.
 
-    That function never waits, and can be `run_step`'s `on_trajectory`.
+    That function never waits, and can be `run_step`'s `on_trajectory`. It also takes `done=` and
+    `total=`, to set either.
     """
     bar = _Bar(total, of)
     updating = threading.Thread(target=copy_context().run, args=(bar.follow,), daemon=True)
@@ -36,22 +37,27 @@ class _Bar:
         self.finished = threading.Event()
         self._total, self._of, self._done = total, of, 0
 
-    def advance(self, trajectory: object = None) -> None:
-        """One that is about to be tried again does not count."""
-        self._done += not getattr(trajectory, "_will_retry", False)
+    def advance(
+        self, trajectory: object = None, *, done: int | None = None, total: int | None = None
+    ) -> None:
+        """A trajectory that is about to be tried again does not count."""
+        counts = not getattr(trajectory, "_will_retry", False)
+        self._done = self._done + counts if done is None else done
+        self._total = self._total if total is None else total
 
     def follow(self) -> None:
         create: Any = create_progress_artifact
         update: Any = update_progress_artifact
         try:
-            artifact, shown, is_last = create(**self._state(0), _sync=True), 0, False
+            artifact, shown, is_last = create(**(first := self._state()), _sync=True), first, False
             while not is_last:
                 is_last = self.finished.wait(UPDATE_SECONDS)
-                if shown != self._done:
-                    update(artifact, **self._state(shown := self._done), _sync=True)
+                if shown != (shown := self._state()):
+                    update(artifact, **shown, _sync=True)
         except Exception as error:
             tell_once(f"Progress cannot be shown in Prefect: {error}")
 
-    def _state(self, done: int) -> dict[str, Any]:
-        percent = min(100.0, 100 * done / self._total) if self._total else 100.0
+    def _state(self) -> dict[str, Any]:
+        done = self._done
+        percent = min(100.0, 100 * done / self._total) if self._total else 0.0
         return {"progress": percent, "description": f"{done} of {self._total} {self._of}"}

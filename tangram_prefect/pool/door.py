@@ -1,11 +1,11 @@
 """The one interface through which clients reach a pool. All that crosses it is serialisable."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ..managers.worker_wire import Call, CallResult, LogLine
-from ..sandbox.messages import Command, ExecResult, SandboxInfo, SandboxSpec
+from ..sandbox.messages import Command, ExecResult, Recipe, SandboxInfo, SandboxSpec
 from ..scheduling.events import Origin, Request
 from ..scheduling.quotas import ApiLimit, Pushback
 from ..scheduling.resources import Grant
@@ -33,6 +33,8 @@ class Verdict:
     reward: float | None
     cause: str | None
     turns: int
+    # Its columns in the `trials` table, if it was one.
+    trial: Mapping[str, object] | None = None
 
 
 @dataclass(slots=True)
@@ -82,6 +84,8 @@ class Door(Protocol):
 
     async def set_paused(self, sandbox: str, paused: bool) -> None: ...
 
+    async def set_network(self, sandbox: str, connected: bool) -> None: ...
+
     async def close_sandbox(self, sandbox: str) -> None: ...
 
     async def list_sandboxes(self) -> list[SandboxInfo]: ...
@@ -96,6 +100,12 @@ class Door(Protocol):
     async def keep_warm(self, request: Request, spec: SandboxSpec, count: int) -> int: ...
 
     async def prefetch(self, spec: SandboxSpec) -> None: ...
+
+    async def has_image(self, name: str) -> bool:
+        """Whether every node has it."""
+
+    async def build_image(self, request: Request, recipe: Recipe) -> None:
+        """An action on each node that lacks it."""
 
     async def describe(self) -> dict[str, Any]:
         """What `tangram status` shows."""

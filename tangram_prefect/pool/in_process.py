@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Generic, TypeVar
 
 from ..context import active_grant
+from ..deadlines import waiting_on_pool
 from ..errors import RefusedError, blame_agent
 from ..interrupts import Interruptible
 from ..loops import block_on, in_thread
@@ -64,7 +65,9 @@ async def run_async(
     counts, deadline, grant = _loop_use.counts, None, None
     counts[spec.needs.resources] += 1
     try:
-        token = active_grant.set(grant := await door.acquire(request))
+        with waiting_on_pool():
+            grant = await door.acquire(request)
+        token = active_grant.set(grant)
         try:
             if on_grant:
                 on_grant()
@@ -131,7 +134,8 @@ def run_blocking(spec: ActionSpec, body: Callable[[], T]) -> T:
 
 async def acquire(door: Door, request: Request) -> Grant:
     try:
-        return await door.acquire(request)
+        with waiting_on_pool():
+            return await door.acquire(request)
     except BaseException as error:
         door.release(request.id, outcome_of(error))
         raise

@@ -3,11 +3,12 @@
 import os
 import pickle
 import sys
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from types import CodeType
 from typing import Any
 
+from ..deadlines import waiting_on_pool
 from ..errors import ConfigError
 from ..managers.worker_wire import Call, CallResult, LogLine
 from .declared import ActionSpec, new_request
@@ -35,10 +36,13 @@ def pack_call(
     return Call(body, arguments, place, spec.timeout, timed, surround)
 
 
-def send_call(
+async def send_call(
     spec: ActionSpec, call: Call, log: Callable[[LogLine], None], age: float = 0.0
-) -> Coroutine[Any, Any, CallResult]:
-    return current_door().call(new_request(spec, age=age), call, log)
+) -> CallResult:
+    with waiting_on_pool() as charge:
+        result = await current_door().call(new_request(spec, age=age), call, log)
+        charge(result.exec_seconds)
+    return result
 
 
 def unpack_result(spec: ActionSpec, result: CallResult) -> Any:

@@ -97,6 +97,7 @@ class Keeper:
             trajectory=request.origin.trajectory,
             memory_bytes=request.needs.memory,
             spec=placed.spec,
+            entrypoint=started.entrypoint,
         )
 
     def describe_all(self, spares: bool = False) -> list[SandboxInfo]:

@@ -3,15 +3,17 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 from contextvars import Context
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+from ..context import new_id
 from ..errors import InfrastructureError, RefusedError
 from ..loops import LoopThread, gather_all
 from ..managers.gpu.device import Restore
 from ..managers.worker_wire import Call, CallResult, LogLine
 from ..notices import logger
-from ..sandbox.messages import Command, ExecResult, SandboxInfo, SandboxSpec
+from ..sandbox.messages import Command, ExecResult, Recipe, SandboxInfo, SandboxSpec
 from ..scheduling.events import (
     ApiDeclared,
     ClientLeft,
@@ -126,6 +128,9 @@ class LocalPool:
     async def set_paused(self, sandbox: str, paused: bool) -> None:
         await self._hand_over(lambda: self._keeper.host_of(sandbox).set_paused(sandbox, paused))
 
+    async def set_network(self, sandbox: str, connected: bool) -> None:
+        await self._hand_over(lambda: self._keeper.host_of(sandbox).set_network(sandbox, connected))
+
     async def close_sandbox(self, sandbox: str) -> None:
         async def work() -> None:
             await self._keeper.close(sandbox)
@@ -157,6 +162,14 @@ class LocalPool:
             await gather_all(node.sandboxes.prefetch(spec) for node in self._nodes.values())
 
         await self._hand_over(work)
+
+    async def has_image(self, name: str) -> bool:
+        return not await self._hand_over(partial(self._nodes_without, name))
+
+    async def build_image(self, request: Request, recipe: Recipe) -> None:
+        nodes = await self._hand_over(partial(self._nodes_without, recipe.tag))
+        requests = (replace(request, id=new_id(), node=node) for node in nodes)
+        await gather_all(self._schedule(each, "build", recipe) for each in requests)
 
     async def describe(self) -> dict[str, Any]:
         async def work() -> dict[str, Any]:
@@ -234,6 +247,11 @@ class LocalPool:
         if (node := self._nodes.get(name)) is None:
             raise InfrastructureError(f"the node {name} has left the pool")
         return node
+
+    async def _nodes_without(self, image: str) -> list[str]:
+        nodes = dict(self._nodes)
+        found = await gather_all(node.sandboxes.has_image(image) for node in nodes.values())
+        return [name for name, has_it in zip(nodes, found, strict=True) if not has_it]
 
     def _prefetch_service(self, order: Prefetch) -> None:
         if (node := self._nodes.get(order.node)) and not self.thread.stopping:

@@ -16,7 +16,7 @@ from ..managers.gpu.manager import GpuManager
 from ..managers.worker_wire import Call, CallResult, LogLine
 from ..managers.workers import Workers
 from ..notices import tell_once
-from ..sandbox.messages import Command, ExecResult
+from ..sandbox.messages import Command, ExecResult, Recipe
 from ..sandbox.session import Execution
 from ..scheduling.events import DeviceSettled, Prefetch
 from ..scheduling.resources import Grant, NodeSpec
@@ -176,9 +176,15 @@ class LocalNode:
         finally:
             ticket.on_regrant = None
         seconds = execution.clock.wall_seconds
-        return result, Outcome(
+        return replace(result, seconds=execution.clock.seconds), Outcome(
             result.status, None, seconds, execution.cpu_seconds, result.exit_code
         )
+
+    async def build(self, ticket: Ticket, began: Began, recipe: Recipe) -> tuple[None, Outcome]:
+        assert ticket.grant is not None
+        began()
+        await self.sandboxes.build(recipe, ticket.grant.cores)
+        return None, Outcome("completed")
 
     async def dismiss_workers(self, client: str) -> None:
         await self._workers.dismiss(client)

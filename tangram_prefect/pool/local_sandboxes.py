@@ -7,7 +7,7 @@ from ..errors import InfrastructureError
 from ..loops import to_the_end
 from ..notices import logger
 from ..sandbox.backends import Backends
-from ..sandbox.messages import SandboxSpec
+from ..sandbox.messages import Recipe, SandboxSpec
 from ..sandbox.session import Session
 from ..sandbox.snapshots import take_snapshot
 from ..sandbox.source import Source
@@ -38,7 +38,8 @@ class LocalSandboxes:
                 session = self.sessions[sandbox] = await self._backends.start(sandbox, spec, source)
         finally:
             await to_the_end(source.release())
-        return Started(source.backend, source.image, session.enclosure.workdir)
+        entrypoint = tuple(source.config.get("Entrypoint") or ())
+        return Started(source.backend, source.image, session.enclosure.workdir, entrypoint)
 
     def session(self, sandbox: str | None) -> Session:
         if sandbox not in self.sessions:
@@ -62,6 +63,15 @@ class LocalSandboxes:
 
     async def set_paused(self, sandbox: str, paused: bool) -> None:
         await self.session(sandbox).set_paused(paused)
+
+    async def set_network(self, sandbox: str, connected: bool) -> None:
+        await self.session(sandbox).enclosure.set_network(connected)
+
+    async def has_image(self, name: str) -> bool:
+        return await (await self._backends.images()).has(name)
+
+    async def build(self, recipe: Recipe, cores: tuple[int, ...]) -> None:
+        await (await self._backends.images()).build(recipe, cores)
 
     async def snapshot(self, sandbox: str, snapshot: str) -> None:
         self._snapshots[snapshot] = await take_snapshot(self.session(sandbox))

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from ..managers.gpu.device import Restore
 from ..managers.worker_wire import Call, CallResult, LogLine
-from ..sandbox.messages import Command, ExecResult, SandboxSpec
+from ..sandbox.messages import Command, ExecResult, Recipe, SandboxSpec
 from ..scheduling.events import DeviceSettled, Prefetch
 from ..scheduling.resources import Grant, NodeSpec
 from .door import Outcome
@@ -22,6 +22,7 @@ class Started:
     backend: str
     image: str | None
     workdir: str
+    entrypoint: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +49,10 @@ class Sandboxes(Protocol):
 
     async def set_paused(self, sandbox: str, paused: bool) -> None: ...
 
+    async def set_network(self, sandbox: str, connected: bool) -> None: ...
+
+    async def has_image(self, name: str) -> bool: ...
+
     async def snapshot(self, sandbox: str, snapshot: str) -> None: ...
 
     async def delete_snapshot(self, snapshot: str) -> None: ...
@@ -72,6 +77,8 @@ class Node(Protocol):
     async def exec(
         self, ticket: Ticket, began: Began, command: Command
     ) -> tuple[ExecResult, Outcome]: ...
+
+    async def build(self, ticket: Ticket, began: Began, recipe: Recipe) -> tuple[None, Outcome]: ...
 
     async def serve(
         self, ticket: Ticket, began: Began, items: list[Any]

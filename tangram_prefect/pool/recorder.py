@@ -168,6 +168,8 @@ class Recorder:
             ended_at=self._epoch + time.monotonic(),
         )
         self._writer.write("trajectories", row)
+        if verdict.trial:
+            self._writer.write("trials", {**row, **verdict.trial})
         return usage
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..context import active_grant, note_fault
+from ..deadlines import waiting_on_pool
 from ..errors import ConfigError, InfrastructureError
 from ..loops import block_on
 from ..scheduling.chunks import SIZES
@@ -40,7 +41,8 @@ class Service:
                 return await door.use_service(grant.action_id, batch)
             request = new_request(self._spec)
             request.items = len(batch)
-            return await door.call_service(request, batch)
+            with waiting_on_pool():
+                return await door.call_service(request, batch)
         except InfrastructureError as error:
             note_fault(error)
             raise

@@ -32,6 +32,7 @@ class Trajectory:
         self._origin = current_origin()
         self._usage = Usage()
         self._will_retry = False
+        self._trial: dict[str, object] | None = None
         # The task itself, for the agents that are allowed to see its solution.
         self._source: Any = None
 
@@ -103,7 +104,7 @@ class Trajectory:
             elif self._reward is None:
                 self.unscored(f"{type(error).__name__}: {error}" if error else "no reward was set")
             self.status = "unscored" if self.cause else "scored"
-        return Verdict(self.status, self.reward, self.cause, len(self.turns))
+        return Verdict(self.status, self.reward, self.cause, len(self.turns), self._trial)
 
 
 class TrajectoryScope:

@@ -4,10 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import Literal
 
+from ..errors import ConfigError
 from ..managers.cgroups import Cgroup
 from ..managers.cpu import CpuControl
 from .channel import Channel
-from .messages import WORKDIR, SandboxSpec
+from .messages import SandboxSpec
 from .source import Source
 
 # Why an executor has gone. The first two are the agent's doing; the last is a fault.
@@ -34,7 +35,7 @@ class Enclosure(ABC):
         self.id, self.spec, self.cores, self.source = sandbox_id, spec, cores, source
         self.cgroup = Cgroup(2, {})
         self.env = {"PATH": SYSTEM_PATH, **source.env}
-        self.workdir: str = spec.workdir or source.config.get("WorkingDir") or WORKDIR
+        self.workdir: str = spec.workdir or source.config.get("WorkingDir") or spec.default_workdir
         self.user = ""
         self.disk_limit = spec.disk or DEFAULT_DISK
         # Files in memory count against the memory limit, and must leave room for processes.
@@ -55,6 +56,10 @@ class Enclosure(ABC):
     @abstractmethod
     async def save_files(self, snapshot: Source) -> list[str]:
         """Put what it can into the snapshot, and name the folders that must be packed instead."""
+
+    async def set_network(self, connected: bool) -> None:
+        if connected != self.spec.network:
+            raise ConfigError(f"a {self.source.backend} sandbox cannot change its network")
 
     async def transport_fault(self) -> str | None:
         """When the executor is silent: what lies between us and it that could be to blame."""

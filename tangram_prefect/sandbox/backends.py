@@ -61,6 +61,9 @@ class Backends:
         self._without_python.add(source.image)
         return session
 
+    async def images(self) -> "Images":
+        return (await self._connect())[1]
+
     async def close(self) -> None:
         if self._docker:
             await in_thread(self._docker[0].remove_overdue)

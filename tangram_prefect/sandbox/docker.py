@@ -53,6 +53,7 @@ class DockerEnclosure(Enclosure):
         self._engine, self._lend_python = engine, lend_python
         self._name = f"tangram-{sandbox_id}"
         self.user = source.config.get("User") or ""
+        self._is_connected = spec.network
         self.on_shared_disk = not spec.read_only
         self.channel = Channel(spec.max_output, docker_framing=True)
 
@@ -103,6 +104,11 @@ class DockerEnclosure(Enclosure):
             snapshot.docker_id = image_id = committed["Id"]
             snapshot.disposals.append(remove_image)
         return self._folders_in_memory()
+
+    async def set_network(self, connected: bool) -> None:
+        if connected != self._is_connected:
+            await self._engine.call("change a container's network", partial(self._plug, connected))
+            self._is_connected = connected
 
     async def transport_fault(self) -> str | None:
         try:
@@ -155,6 +161,13 @@ class DockerEnclosure(Enclosure):
         ours = {name: path for name, path in found.folders.items() if created["Id"] in path}
         self.cgroup = Cgroup(found.version, ours)
         return connection
+
+    def _plug(self, connected: bool) -> None:
+        api = self._engine.api
+        for network in api.inspect_container(self._name)["NetworkSettings"]["Networks"]:
+            api.disconnect_container_from_network(self._name, network, force=True)
+        if connected and any(each["Name"] == "bridge" for each in api.networks()):
+            api.connect_container_to_network(self._name, "bridge")
 
     def _host_config(self) -> Any:
         spec = self.spec

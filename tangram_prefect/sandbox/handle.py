@@ -3,7 +3,7 @@
 import asyncio
 import copy
 import os
-from collections.abc import Coroutine, Iterable, Mapping
+from collections.abc import Awaitable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from ..context import note_fault, open_sandboxes
+from ..deadlines import waiting_on_pool, within_deadline
 from ..errors import ConfigError, InfrastructureError
 from ..loops import block_on, settle, to_the_end
 from ..pool.declared import ActionSpec, Apis, declared_memory_sizes, make_needs, new_request
@@ -22,6 +23,7 @@ from ..units import check_seconds, parse_named_size
 from . import files
 from .messages import Command, ExecResult, SandboxInfo, SandboxSpec, is_folder
 from .settings import check_spec, checked_capabilities, checked_env
+from .terms import Terms
 
 if TYPE_CHECKING:
     from .blocking import BlockingSandbox
@@ -34,6 +36,7 @@ MAX_WARM = 10_000
 
 # Its memory is set on each request: in a spec, it would count as an action's.
 _SANDBOX = ActionSpec("sandbox", Needs(), preemptible=False)
+_OWN_TERMS = Terms()
 
 
 class Sandbox:
@@ -100,6 +103,7 @@ class Sandbox:
         self._reserved = parse_named_size("memory_request", request)
         check_spec(self._spec, self._reserved)
         self._id = ""
+        self._terms = _OWN_TERMS
         self._open: tuple[Door, SandboxInfo] | None = None
         self._calls: dict[asyncio.Task[Any] | None, asyncio.Future[None] | None] = {}
 
@@ -154,7 +158,7 @@ class Sandbox:
         self,
         command: str,
         *,
-        cpu: int | Elastic = 1,
+        cpu: int | Elastic | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
         cwd: str | None = None,
         env: Mapping[str, str] | None = None,
@@ -169,6 +173,7 @@ class Sandbox:
         """Run a shell command (in bash, if there is one) as a scheduled action.
 
         It returns when the foreground command ends; what that started in the background runs on.
+        `cpu` is 1 by default, or in a trial up to what the task declares.
         `timeout` counts from the start of execution, and kills all that the command started.
         Commands that name the same `shell` keep its directory, variables and functions.
         Raises InfrastructureError for a fault that the agent cannot have caused.
@@ -176,19 +181,28 @@ class Sandbox:
         door, info = self._opened()
         if not isinstance(command, str):
             raise ConfigError(f"exec takes a shell command as one string, not {command!r:.80}")
-        spec = _command_spec(name, cpu, verifier, preemptible, _as_pairs(api))
+        terms = self._terms
+        spec = _command_spec(
+            name, terms.cpu if cpu is None else cpu, verifier, preemptible, _as_pairs(api)
+        )
         message = Command(
             command,
-            check_seconds("timeout", timeout),
+            within_deadline(check_seconds("timeout", timeout)),
             cwd and os.fspath(cwd),
             checked_env(env),
-            None if user is None else str(user),
+            terms.user if user is None else str(user),
             self._within_limit(stdin or b"", "stdin"),
             None if shell is None else str(shell),
         )
         request = new_request(spec)
         request.node, request.sandbox = info.node, info.id
-        return await self._track(door.exec(request, message))
+        request.timed_cpus = terms.timed_cpus if cpu is None else None
+        with waiting_on_pool() as charge:
+            result = await self._track(door.exec(request, message))
+            charge(result.seconds)
+        if terms.on_command:
+            terms.on_command(command, result)
+        return result
 
     async def write(self, path: PathLike, data: str | bytes) -> None:
         """Write a file, and any folders above it. Raises OSError as `open` would."""
@@ -289,7 +303,18 @@ class Sandbox:
 
     def _sender(self) -> files.Send:
         door, info = self._opened()
-        return partial(door.file_request, info.id)
+        send, user = partial(door.file_request, info.id), self._terms.user
+        if user is None:
+            return send
+        return lambda operation, path, *rest: send("as_user", path, user, operation, *rest)
+
+    async def _ask(self, operation: str, path: str = "", *arguments: object) -> bytes:
+        """One of the executor's own requests, which no program in the sandbox can alter."""
+        return await self._track(self._sender()(operation, path, *arguments))
+
+    async def _set_network(self, connected: bool) -> None:
+        door, info = self._opened()
+        await self._track(door.set_network(info.id, connected))
 
     async def _close(self) -> None:
         opened = self._open
@@ -302,10 +327,10 @@ class Sandbox:
     def _mark_closed(self) -> None:
         open_sandboxes.set(tuple(each for each in open_sandboxes.get() if each != self._id))
 
-    def _lend(self) -> "Sandbox":
+    def _lend(self, terms: Terms = _OWN_TERMS) -> "Sandbox":
         """A second handle on the same sandbox, which can be revoked by itself."""
         lent = copy.copy(self)
-        lent._calls = {}
+        lent._calls, lent._terms = {}, terms
         return lent
 
     async def _revoke(self) -> None:
@@ -326,7 +351,7 @@ class Sandbox:
         else:
             settle(stopped, None)
 
-    async def _track(self, call: Coroutine[Any, Any, T]) -> T:
+    async def _track(self, call: Awaitable[T]) -> T:
         task = asyncio.current_task()
         self._calls[task] = None
         try:

@@ -1,10 +1,10 @@
-"""Docker images: pulled once however many ask, unpacked for bubblewrap, and kept to a budget."""
+"""Docker images: built, or pulled once however many ask; unpacked; and kept to a budget."""
 
 import asyncio
 import fcntl
 import subprocess
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -17,7 +17,9 @@ from ..owner import current_owner
 from ..scheduling.counting import count_down
 from ..telemetry.schema import tangram_home
 from . import shelf
+from .building import build
 from .engine import OWNER_LABEL, Engine
+from .messages import Recipe
 from .scratch import disk_usage, make_scratch, remove_tree
 from .source import Source
 
@@ -56,6 +58,13 @@ class Images:
             raise
         return source
 
+    async def has(self, name: str) -> bool:
+        return bool(await self._engine.call("find an image", lambda: self._inspect(name)))
+
+    async def build(self, recipe: Recipe, cores: Collection[int]) -> None:
+        await build(recipe, cores)
+        await self._engine.call("find a new image", lambda: self._shelve(recipe.tag))
+
     async def _add_files(self, source: Source, image_id: str) -> None:
         folder = tangram_home() / "rootfs" / image_id.partition(":")[2]
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -79,19 +88,21 @@ class Images:
     def _fetch(self, name: str | None) -> tuple[str, dict[str, Any]]:
         if name is None:
             name = BASE_IMAGE if self._inspect(BASE_IMAGE) else PUBLIC_BASE_IMAGE
-        key = f"{self._engine.address} {name}"
         if details := self._inspect(name):
-            shelf.touch(key)
+            shelf.touch(f"{self._engine.address} {name}")
             return name, details
         # docker-py sends the login that `docker login` has stored for the image's registry.
         self._engine.api.reload_config()
         for progress in self._engine.api.pull(name, stream=True, decode=True):
             if "error" in progress:
                 raise DockerException(progress["error"])
-        details = dict(self._engine.api.inspect_image(name))
+        return name, self._shelve(name)
+
+    def _shelve(self, name: str) -> dict[str, Any]:
+        details, key = dict(self._engine.api.inspect_image(name)), f"{self._engine.address} {name}"
         shelf.add(key, details["Size"], engine=self._engine.address, name=name, id=details["Id"])
         shelf.trim(self._budget, lambda e: e.get("id") != details["Id"] and self._remove(e))
-        return name, details
+        return details
 
     def _unpack(self, image_id: str, folder: Path) -> None:
         if folder.exists():

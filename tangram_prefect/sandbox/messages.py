@@ -26,6 +26,8 @@ class SandboxSpec:
     new_privileges: bool = False
     runtime: str | None = None
     snapshot: str | None = None
+    # For an image that names no working folder.
+    default_workdir: str = WORKDIR
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +54,8 @@ class SandboxInfo:
     trajectory: str | None
     memory_bytes: int
     spec: SandboxSpec = field(repr=False)
+    # The image's, which a sandbox does not run by itself.
+    entrypoint: tuple[str, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +64,7 @@ class ExecResult:
 
     `exit_code` is None after a timeout or in a lost sandbox, and 128 + N after signal N.
     Past the output limit, a stream keeps its head and its tail, and `truncated` is set.
+    `seconds` is its time on its timeout's clock, which leaves out queueing and suspension.
     """
 
     status: Status
@@ -67,6 +72,16 @@ class ExecResult:
     stdout: str = ""
     stderr: str = ""
     truncated: bool = False
+    seconds: float = field(default=0.0, compare=False, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """An image to build. `context` is a tar archive with a Dockerfile in it."""
+
+    tag: str
+    context: bytes = field(repr=False)
+    timeout: float
 
 
 def is_folder(image: str) -> bool:

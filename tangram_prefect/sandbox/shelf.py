@@ -1,4 +1,4 @@
-"""The list of images that we have pulled or unpacked, which keeps them within a disk budget.
+"""The list of images that we have pulled, built or unpacked, which keeps them within a budget.
 
 It is the file images.json under TANGRAM_HOME. An image that is not on it is never removed.
 """

@@ -57,6 +57,8 @@ class Request:
     age: float = 0.0
     # The inputs of a direct call on a service, which may be run in one batch with others'.
     items: int = 0
+    # The cores that its timeout was chosen for, if that is more than its minimum.
+    timed_cpus: int | None = None
     # Set by a served pool, never by the client itself.
     client: Client | None = None
 
@@ -220,4 +222,6 @@ def cpus_held(workers: int, cores: int, shared: int) -> float:
 
 def clock_pace(request: Request, held: float) -> float:
     """How fast an action's timeout runs down: at the share of its minimum that it holds."""
-    return min(1.0, held / least) if (least := request.needs.min_cpus) else 1.0
+    return (
+        min(1.0, held / least) if (least := request.timed_cpus or request.needs.min_cpus) else 1.0
+    )

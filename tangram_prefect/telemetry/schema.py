@@ -114,6 +114,20 @@ TABLES = {
         "ended_at": TIME,
     },
 }
+TABLES["trials"] = {
+    **TABLES["trajectories"],
+    "trial": "VARCHAR",
+    "evaluation": "VARCHAR",
+    "agent": "VARCHAR",
+    "model": "VARCHAR",
+    "attempt": "INTEGER",
+    "retries": "INTEGER",
+    "rewards": "MAP(VARCHAR, DOUBLE)",
+    "exception": "VARCHAR",
+    "image": "VARCHAR",
+    "task_checksum": "VARCHAR",
+    "path": "VARCHAR",
+}
 
 
 def tangram_home() -> Path:

@@ -5,8 +5,10 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from collections import defaultdict
 from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 
 import httpx
@@ -55,7 +57,8 @@ class Project:
         done = subprocess.run(self._command(arguments), capture_output=True, **self._options())
         assert done.returncode == 0, done.stdout + done.stderr
 
-    def api(self, path, **body):
+    def api(self, path, items=None, **fields):
+        body = items or fields
         return httpx.post(f"{self.url}/{path}", json=body, timeout=60).raise_for_status().json()
 
     def start_run(self, job, **parameters):
@@ -94,7 +97,7 @@ def project(tmp_path_factory):
     assert tangram("init", folder).returncode == 0
     (folder / "agents.py").write_text(AGENTS)
     ui = {"PREFECT_UI_ENABLED": "true", "PREFECT_UI_STATIC_DIRECTORY": str(home / "ui")}
-    with prefect_server(home, **ui) as url:
+    with prefect_server(home, **ui, PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS="2") as url:
         project = Project(folder, url)
         project.prefect("work-pool", "create", "tangram", "--type", "process")
         project.prefect("--no-prompt", "deploy", "--all")
@@ -195,3 +198,28 @@ def test_a_run_reads_well_in_the_ui(project, two_runs):
                 expect(shown).to_be_visible(timeout=60_000)
             if folder := os.environ.get("SCREENSHOTS"):
                 page.screenshot(path=f"{folder}/{tab}.png")
+
+
+def test_the_nightly_evaluation_fires_on_its_schedule(project, tmp_path):
+    """Its cron line is swapped for one that comes round in seconds."""
+    need_backend("docker")
+    nightly = next(each for each in project.api("deployments/filter") if each["name"] == "nightly")
+    assert nightly["schedules"][0]["schedule"]["cron"] == "0 2 * * *"
+    soon = datetime.now(UTC) + timedelta(seconds=12)
+    given = {"limit": 1, "image_aliases": ["python:3.12-slim=tangram-base"], "out": str(tmp_path)}
+    cron = {"cron": f"{soon.minute} {soon.hour} * * * {soon.second}", "timezone": "UTC"}
+    project.api(f"deployments/{nightly['id']}/schedules", [{"schedule": cron, "parameters": given}])
+
+    def completed():
+        done = {"state": {"type": {"any_": ["COMPLETED"]}}}
+        return project.api(
+            "flow_runs/filter", flow_runs=done, deployments={"name": {"any_": ["nightly"]}}
+        )
+
+    with project.worker():
+        (fired,) = eventually(lambda: time.sleep(1) or completed(), 240)
+    assert fired["auto_scheduled"]
+    (result,) = tmp_path.glob("*/result.json")
+    assert json.loads(result.read_text())["tangram"]["mean_reward"] == 1
+    artifacts = project.api("artifacts/filter", artifacts={"flow_run_id": {"any_": [fired["id"]]}})
+    assert sorted(each["type"] for each in artifacts) == ["markdown", "progress"]

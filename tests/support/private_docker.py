@@ -45,8 +45,8 @@ def busybox_archive(padding=b""):
 
 
 class PrivateDocker:
-    def __init__(self, root):
-        self.root = root
+    def __init__(self, root, bridge=False):
+        self.root, self._bridge = root, () if bridge else ("--bridge", "none")
         self.address = f"unix://{root}/docker.sock"
         self.api = docker.APIClient(self.address, version="1.41")
         self.daemon = None
@@ -90,7 +90,7 @@ class PrivateDocker:
                 "--pidfile",
                 root / "pid",
             ),
-            *("--bridge", "none", "--iptables=false", "--ip-forward=false", "--ip-masq=false"),
+            *(*self._bridge, "--iptables=false", "--ip-forward=false", "--ip-masq=false"),
             *("--cgroup-parent", root.name, "--containerd", root / "containerd.sock"),
         )
         eventually(self._answers, 90)
@@ -145,14 +145,14 @@ class PrivateDocker:
 
 
 @contextmanager
-def private_docker(disk=None):
-    """It has the image `busybox`. With `disk`, its storage is that small."""
+def private_docker(disk=None, bridge=False):
+    """It has the image `busybox`. With `disk`, its storage is that small. No bridge leads out."""
     if os.geteuid():
         pytest.skip("a private Docker engine needs root")
     if not shutil.which("dockerd"):
         lacking("dockerd is not installed")
     with tempfile.TemporaryDirectory(prefix="private-docker-", dir="/tmp") as root:
-        engine = PrivateDocker(Path(root))
+        engine = PrivateDocker(Path(root), bridge)
         try:
             if disk:
                 os.mkdir(data := f"{root}/data")

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...managers.gpu.device import Restore
 from ...managers.worker_wire import Call, CallResult
-from ...sandbox.messages import Command, ExecResult, SandboxSpec
+from ...sandbox.messages import Command, ExecResult, Recipe, SandboxSpec
 from ..calls import Note, Responder, Send
 from ..door import Outcome
 from ..local_node import LocalNode
@@ -44,6 +44,7 @@ class Host:
         self.file_request, self.kill_processes = boxes.file_request, boxes.kill_processes
         self.snapshot, self.delete_snapshot = boxes.snapshot, boxes.delete_snapshot
         self.prefetch, self.rename_sandbox = boxes.prefetch, boxes.rename
+        self.set_network, self.has_image = boxes.set_network, boxes.has_image
         self._watch()
 
     async def call(self, ticket: Ticket, call: Call, note: Note) -> tuple[CallResult, Outcome]:
@@ -60,6 +61,9 @@ class Host:
         self, ticket: Ticket, items: list[Any], note: Note
     ) -> tuple[list[Any], Outcome]:
         return await self._node.serve(ticket, note, items)
+
+    async def build(self, ticket: Ticket, recipe: Recipe, note: Note) -> tuple[None, Outcome]:
+        return await self._node.build(ticket, _began(ticket, note), recipe)
 
     def regrant(self, action_id: str, cores: tuple[int, ...], cpus_held: float) -> None:
         if (ticket := self._tickets.get(action_id)) and ticket.grant:

@@ -13,7 +13,7 @@ from ray.exceptions import RayError
 
 from ...errors import InfrastructureError
 from ...managers.worker_wire import Call, CallResult, LogLine
-from ...sandbox.messages import Command, ExecResult, SandboxSpec
+from ...sandbox.messages import Command, ExecResult, Recipe, SandboxSpec
 from ...scheduling.events import Prefetch
 from ...scheduling.resources import Grant, NodeSpec
 from ..calls import Caller, Note
@@ -54,6 +54,11 @@ class RayNode:
         self, ticket: Ticket, began: Began, command: Command
     ) -> Coroutine[Any, Any, tuple[ExecResult, Outcome]]:
         return self._run("exec", ticket, command, began)
+
+    def build(
+        self, ticket: Ticket, began: Began, recipe: Recipe
+    ) -> Coroutine[Any, Any, tuple[None, Outcome]]:
+        return self._run("build", ticket, recipe, began)
 
     def serve(
         self, ticket: Ticket, began: Began, items: list[Any]
@@ -146,6 +151,7 @@ class RaySandboxes:
         ask = caller.asker
         self.file_request, self.kill_processes = ask("file_request"), ask("kill_processes")
         self.set_paused, self.snapshot = ask("set_paused"), ask("snapshot")
+        self.set_network, self.has_image = ask("set_network"), ask("has_image")
         self.prefetch, self.rename = ask("prefetch"), caller.teller("rename_sandbox")
 
     def start(

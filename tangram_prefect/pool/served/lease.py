@@ -8,7 +8,7 @@ from typing import Any
 from ...context import new_id
 from ...errors import InfrastructureError
 from ...managers.worker_wire import Call, CallResult, LogLine
-from ...sandbox.messages import Command, ExecResult, SandboxInfo, SandboxSpec
+from ...sandbox.messages import Command, ExecResult, Recipe, SandboxInfo, SandboxSpec
 from ...scheduling.events import Client, Origin, Request
 from ...scheduling.resources import Grant
 from ..door import Outcome, Usage, Verdict
@@ -32,7 +32,8 @@ class Lease:
         self.use_service, self.prefetch = pool.use_service, pool.prefetch
         self.file_request, self.find_sandbox = pool.file_request, pool.find_sandbox
         self.kill_processes, self.set_paused = pool.kill_processes, pool.set_paused
-        self.describe = pool.describe
+        self.describe, self.has_image = pool.describe, pool.has_image
+        self.set_network = pool.set_network
 
     def introduce(self, pid: int, environment: Mapping[str, str] | None) -> None:
         self.pid, self._environment = pid, environment
@@ -59,6 +60,9 @@ class Lease:
 
     def exec(self, request: Request, command: Command) -> Coroutine[Any, Any, ExecResult]:
         return self._pool.exec(self._mine(request), command)
+
+    async def build_image(self, request: Request, recipe: Recipe) -> None:
+        await self._pool.build_image(self._mine(request), recipe)
 
     async def open_sandbox(self, request: Request, spec: SandboxSpec) -> SandboxInfo:
         self._sandboxes.add(request.id)

@@ -37,6 +37,8 @@ class RemotePool:
         self.kill_processes, self.set_paused = ask("kill_processes"), ask("set_paused")
         self.snapshot, self.delete_snapshot = ask("snapshot"), ask("delete_snapshot")
         self.keep_warm, self.prefetch = ask("keep_warm"), ask("prefetch")
+        self.has_image, self.build_image = ask("has_image"), ask("build_image")
+        self.set_network = ask("set_network")
         self.declare_api, self.begin_trajectory = tell("declare_api"), tell("begin_trajectory")
         self.describe, self.greet = ask("describe"), ask("greet")
         self.close, self.disown = self._uplink.close, self._uplink.disown

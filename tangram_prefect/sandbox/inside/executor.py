@@ -10,9 +10,10 @@ import sys
 
 from .guard import LINUX, Guard, set_limits
 from .jobs import CHUNK, Input, Job, Output, Poller
+from .leftovers import count_busy, empty_folder, fingerprint, strays
 from .processes import CANNOT_RUN, Family, spawn, why_not_started
 from .trees import Unpacker, open_regular, pack, take
-from .users import User
+from .users import ActingAs, User
 from .wire import (
     DISK_FULL,
     FAILED,
@@ -44,6 +45,8 @@ class Executor:
         self.transfers: dict[str, Any] = {}
         self.inbox = bytearray()
         self.least_free = self.last_pause = 0
+        self.is_trusting = False
+        self.trusted: set[int] = set()
         self.null = os.open(os.devnull, os.O_RDONLY)
         self.woken, wake = os.pipe()
         os.set_blocking(wake, False)
@@ -106,6 +109,8 @@ class Executor:
         # Without SHELL, bash spends a tenth of its start looking the user up.
         env = {b"SHELL": shell, **self.env, **({b"HOME": user.home} if name else {}), **env}
         job, theirs = Job(serial), []
+        if self.is_trusting:
+            self.trusted.add(serial)
         try:
             if not cwd:
                 self.make_folders(self.workdir)
@@ -200,6 +205,48 @@ class Executor:
         ended = self.transfers.pop(transfer, None)
         if isinstance(ended, Unpacker):
             ended.abandon()
+
+    def do_as_user(self, serial: int, path: bytes, name: str, operation: str, *rest: Any) -> Any:
+        """One of the file requests above, with no more access than a user has."""
+        own, user = self.user, User(name)
+        self.user = User("")
+        try:
+            with ActingAs(user.ids, user.groups):
+                return getattr(self, "do_" + operation)(serial, path, *rest)
+        finally:
+            self.user = own
+
+    # The rest guard a verifier. They take a path as file requests do, though few need one.
+
+    def do_trust(self, serial: int, path: bytes, is_trusting: bool) -> None:
+        """Say whether the commands that follow are the task's own."""
+        self.is_trusting = is_trusting
+
+    def do_has_processes(self, serial: int, path: bytes) -> bytes:
+        return b"yes" if Family().members() else b""
+
+    def do_count_strays(self, serial: int, path: bytes) -> bytes:
+        found = strays(self.trusted)
+        return b"%d %d" % (len(found), count_busy(found))
+
+    def do_hold_strays(self, serial: int, path: bytes) -> bytes:
+        return b"%d" % len(Family().freeze(among=lambda: strays(self.trusted)))
+
+    def do_hold_all(self, serial: int, path: bytes) -> None:
+        Family().freeze()
+
+    def do_release_all(self, serial: int, path: bytes) -> None:
+        Family().thaw()
+
+    def do_empty_folder(self, serial: int, path: bytes) -> None:
+        empty_folder(os.path.normpath(os.path.join(self.workdir, path)))
+
+    def do_fingerprint(self, serial: int, path: bytes) -> bytes:
+        return fingerprint(path)
+
+    def do_check_disk(self, serial: int, path: bytes) -> None:
+        if self.disk_full():
+            raise OSError(errno.ENOSPC, "The disk is full")
 
     def make_folders(self, path: bytes) -> None:
         missing = []

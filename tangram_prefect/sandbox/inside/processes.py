@@ -90,23 +90,26 @@ class Family:
 
     def _is_marked(self, pid: int) -> bool:
         """One that has wiped its mark could be any command's, and so counts as this one's."""
-        limit = _read_proc(pid, "limits").partition(b"Max file locks")[2].split()[:1]
-        if not limit or limit == [b"%d" % self._mark]:
-            return bool(limit)
-        return not (limit[0].isdigit() and 0 < int(limit[0]) <= self._last_mark) and MARKS_WORK
+        mark = mark_of(pid)
+        if mark is None or mark == self._mark:
+            return mark is not None
+        return not 0 < mark <= self._last_mark and MARKS_WORK
 
-    def freeze(self, unnoticed: bool = True) -> set[int]:
+    def freeze(self, unnoticed: bool = True, among: Any = None) -> set[int]:
         """Stop processes until no new one appears, so that forking cannot outrun us.
 
         A shell with job control would see its child stop. So a parent must have stopped, and not
         merely been signalled, before its children are, and it is the last to go on.
+        `among` is a function that gives the only ones to stop.
         """
-        self._stop_most(unnoticed)
+        if among is None:
+            self._stop_most(unnoticed)
         deadline = time.monotonic() + (STOP_SECONDS if unnoticed else 0)
         stopped: set[int] = set()
         while True:
-            before = len(stopped)
+            before, chosen = len(stopped), among and among()
             for generation in self._generations():
+                generation = generation & chosen if among else generation
                 _send(generation - stopped, signal.SIGSTOP)
                 _wait_until_still(generation - stopped, deadline)
                 stopped |= generation
@@ -140,6 +143,21 @@ class Family:
                     os.sched_setaffinity(int(thread), cores)
             except OSError:
                 pass  # It has just exited.
+
+
+def mark_of(pid: int) -> int | None:
+    """The serial of the command that started it, 0 if it has none, and None if it has gone."""
+    limit = read_proc(pid, "limits").partition(b"Max file locks")[2].split()[:1]
+    return None if not limit else int(limit[0]) if limit[0].isdigit() else 0
+
+
+def state_of(pid: int) -> bytes:
+    return b"".join(_stat(pid)[:1])
+
+
+def ancestry() -> dict[int, int]:
+    """Each process's parent."""
+    return {child: parent for parent, its in _process_table()[0].items() for child in its}
 
 
 def has_children() -> bool:
@@ -180,7 +198,7 @@ def _generations(children: dict[int, list[int]], roots: list[int]) -> list[set[i
 def _wait_until_still(pids: set[int], deadline: float) -> None:
     """A signal makes a sleeper runnable, and it stays so until it has had a turn and stopped."""
     for pid in pids:
-        while time.monotonic() < deadline and _stat(pid)[:1] == [b"R"]:
+        while time.monotonic() < deadline and state_of(pid) == b"R":
             time.sleep(0.0002)
 
 
@@ -189,10 +207,10 @@ def _all_pids() -> list[int]:
 
 
 def _stat(pid: int) -> list[bytes]:
-    return _read_proc(pid, "stat").rpartition(b")")[2].split()
+    return read_proc(pid, "stat").rpartition(b")")[2].split()
 
 
-def _read_proc(pid: int, name: str) -> bytes:
+def read_proc(pid: int, name: str) -> bytes:
     try:
         with open("/proc/%d/%s" % (pid, name), "rb", buffering=0) as file:
             return file.read(8192)

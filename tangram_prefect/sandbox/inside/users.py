@@ -36,6 +36,27 @@ class User:
             os.setuid(self.ids[0])
 
 
+class ActingAs:
+    """A block in which the executor has only a user's own access to files."""
+
+    def __init__(self, ids: tuple[int, int] | None, groups: list[int] | None = None) -> None:
+        self._before = os.geteuid(), os.getegid(), os.getgroups()
+        self._ids = None if ids == self._before[:2] else ids
+        self._groups = groups or []
+
+    def __enter__(self) -> None:
+        if self._ids:
+            os.setgroups(self._groups)
+            os.setegid(self._ids[1])
+            os.seteuid(self._ids[0])
+
+    def __exit__(self, *_: object) -> None:
+        if self._ids:
+            os.seteuid(self._before[0])
+            os.setegid(self._before[1])
+            os.setgroups(self._before[2])
+
+
 def _table(path: bytes, columns: int) -> list[list[str]]:
     try:
         with open_regular(path, os.O_RDONLY) as file:

@@ -1,0 +1,3 @@
+FROM python:3.12-slim
+RUN useradd --create-home writer
+WORKDIR /home/writer

@@ -1,0 +1,193 @@
+"""`tangram eval`."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import Parameter
+
+from ..errors import ConfigError
+from .output import JsonFlag, Report, progress_bar, table
+
+if TYPE_CHECKING:
+    from ..evaluation.job import Plan
+    from ..evaluation.summary import Evaluation
+
+
+def evaluate(
+    tasks: Path,
+    /,
+    *,
+    agent: str | None = None,
+    model: str | None = None,
+    attempts: int = 1,
+    limit: int | None = None,
+    out: Path | None = None,
+    resume: bool = False,
+    check: bool = False,
+    retries: int = 1,
+    concurrency: int = 1024,
+    image_alias: Annotated[list[str] | None, Parameter(consume_multiple=False)] = None,
+    allow_env: Annotated[list[str] | None, Parameter(consume_multiple=False)] = None,
+    backend: str = "auto",
+    memory_request: str | None = None,
+    timeout_multiplier: float = 1.0,
+    keep_processes: bool = False,
+    max_turns: int = 50,
+    pool: str | None = None,
+    cpus: int | None = None,
+    scheduler: str | None = None,
+    no_prefect: bool = False,
+    json: JsonFlag = False,
+) -> Report:
+    """Run trials of tasks in Harbor's format, and compare the result with earlier ones.
+
+    Parameters
+    ----------
+    tasks
+        A task's folder, or a folder of them.
+    agent
+        oracle, nop, module:Class, or an OpenAI-compatible URL.
+    model
+        The model to ask the endpoint for.
+    attempts
+        Trials of each task.
+    limit
+        Take only the first tasks.
+    out
+        The folder in which each job gets a new one. By default, one under TANGRAM_HOME.
+    resume
+        Continue the latest job there, and keep its finished trials.
+    check
+        Show that each task's oracle scores 1, and nop 0. It takes no agent.
+    retries
+        How often a trial that a fault left unscored is run again.
+    concurrency
+        The most trials under way. The pool's memory limits them too.
+    image_alias
+        FROM=TO, to use one image in place of another. It can be repeated.
+    allow_env
+        A variable of yours that tasks may read. It can be repeated.
+    backend
+        docker, which auto means here, or bubblewrap.
+    memory_request
+        The most that the pool reserves for a sandbox, whatever its limit.
+    timeout_multiplier
+        Scales the timeouts of builds, agents and verifiers.
+    keep_processes
+        Leave the agent's processes running for the verifier, not only servers.
+    max_turns
+        The most replies from the endpoint in a step.
+    pool
+        A pool file, tangram-pool/BLOCK or a served pool's address.
+    cpus
+        Override the pool's cores.
+    scheduler
+        adaptive, paper, fixed-N, share-N or reserve-N.
+    no_prefect
+        Run outside a flow. It saves starting a temporary server, and leaves no artifact or event.
+    """
+    from ..evaluation.job import Plan
+    from ..evaluation.options import Options
+    from ..pool.lookup import resolve_pool
+    from ..pool.pool import pool_from_config
+    from ..rollout.agents import agent_factory, is_endpoint
+    from ..rollout.chat_agent import ChatAgent
+
+    if check == bool(agent) or (check and resume):
+        raise ConfigError("give --agent, or else --check, which has its own agents and no --resume")
+    options = Options.checked(
+        attempts=attempts,
+        retries=retries,
+        concurrency=concurrency,
+        backend=backend,
+        image_aliases=image_alias or (),
+        allow_env=allow_env or (),
+        memory_request=memory_request,
+        timeout_multiplier=timeout_multiplier,
+        keep_processes=keep_processes,
+    )
+    chosen = ChatAgent(agent, model, max_turns=max_turns) if agent and is_endpoint(agent) else agent
+    agents = [agent_factory(each, model) for each in ([chosen] if chosen else ["oracle", "nop"])]
+    with pool_from_config(resolve_pool(pool)._config.overridden(cpus=cpus, scheduler=scheduler)):
+        plans = [asyncio.run(Plan.make(tasks, each, options, limit)) for each in agents]
+        folder = out or plans[0].out
+        if check:
+            return _check(*(asyncio.run(_run(plan, folder / "checks", False)) for plan in plans))
+        run = partial(_run, plans[0], folder, resume)
+        return _report(asyncio.run(run() if no_prefect else _as_flow(run)))
+
+
+async def _run(plan: "Plan", out: Path, resume: bool) -> "Evaluation":
+    with ExitStack() as stack:
+        bars: list[Callable[[int], None]] = []
+
+        def on_progress(done: int, total: int) -> None:
+            bars[:] = bars or [stack.enter_context(progress_bar("Trials", total))]
+            bars[0](done)
+
+        return await plan.run(out, resume, on_progress)
+
+
+async def _as_flow(run: Callable[[], Coroutine[Any, Any, "Evaluation"]]) -> "Evaluation":
+    from .prefect_session import run_as_flow
+
+    def publish(evaluation: "Evaluation") -> None:
+        from ..orchestration.evaluations import publish_evaluation
+
+        publish_evaluation(evaluation)
+
+    return await run_as_flow("evaluate", run, publish)
+
+
+def _report(evaluation: "Evaluation") -> Report:
+    from ..evaluation.trend import compare
+
+    facts, trend = evaluation.to_dict(), compare(evaluation)
+    causes = list(facts["unscored_tasks"].values())
+    failure = None if evaluation.scored else f"nothing was scored: {causes[0]}"
+    data = {**facts, "trend": {**asdict(trend), "regressed": trend.has_regressed}}
+    return Report(data, [table([*evaluation.rows(), *trend.rows()])], failure)
+
+
+def _check(oracle: "Evaluation", nop: "Evaluation") -> Report:
+    tasks = {
+        name: {"oracle": _outcomes(oracle, name), "nop": _outcomes(nop, name)}
+        for name in sorted({result["task_name"] for result in oracle.results})
+    }
+    unsound = [n for n, t in tasks.items() if (set(t["oracle"]), set(t["nop"])) != ({1}, {0})]
+    rows = [
+        (
+            "NO" if name in unsound else "ok",
+            name,
+            *(", ".join(map(_shown, dict.fromkeys(o))) for o in t.values()),
+        )
+        for name, t in tasks.items()
+    ]
+    totals = {"trials": oracle.trials + nop.trials, "scored": oracle.scored + nop.scored}
+    data = {**totals, "tasks": tasks, "unsound": unsound, "out": str(oracle.folder.parent)}
+    failure = (
+        f"{len(unsound)} of {len(tasks)} tasks are unsound, such as {unsound[0]}"
+        if unsound
+        else None
+    )
+    return Report(data, [table(rows, ("", "task", "oracle", "nop"))], failure)
+
+
+def _outcomes(evaluation: "Evaluation", task: str) -> list[float | str]:
+    """Each trial's reward, or its cause if it was unscored or its verifier timed out."""
+    return [
+        result["tangram"]["reward"]
+        if result["reward_valid"]
+        else "{exception}: {cause}".format(**result["tangram"])
+        for result in evaluation.results
+        if result["task_name"] == task
+    ]
+
+
+def _shown(outcome: float | str) -> str:
+    return outcome[:200] if isinstance(outcome, str) else f"{outcome:g}"

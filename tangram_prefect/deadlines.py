@@ -1,0 +1,56 @@
+"""A budget of time for an agent, which load on the pool cannot run down."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+
+
+class Deadline:
+    """It runs while the agent thinks. While the agent waits on the pool it stands still, and is
+    then moved on by however long the work itself took."""
+
+    def __init__(self, seconds: float) -> None:
+        self._left, self._since = seconds, time.monotonic()
+        self._waits = 0
+        self._lock = threading.RLock()
+
+    @property
+    def remaining(self) -> float:
+        with self._lock:
+            now = time.monotonic()
+            self._left -= 0.0 if self._waits else now - self._since
+            self._since = now
+            return self._left
+
+    @contextmanager
+    def waiting(self) -> Iterator[Callable[[float], None]]:
+        """Yields a function to call with the work's own seconds. Work that overlaps counts once."""
+        with self._lock:
+            at_start, self._waits = self.remaining, self._waits + 1
+
+        def charge(seconds: float) -> None:
+            with self._lock:
+                self._left = min(self._left, at_start - seconds)
+
+        try:
+            yield charge
+        finally:
+            with self._lock:
+                self._left, self._waits = self.remaining, self._waits - 1
+
+
+active_deadline: ContextVar[Deadline | None] = ContextVar("tangram_deadline", default=None)
+
+_NO_DEADLINE: AbstractContextManager[Callable[[float], None]] = nullcontext(lambda _: None)
+
+
+def waiting_on_pool() -> AbstractContextManager[Callable[[float], None]]:
+    return deadline.waiting() if (deadline := active_deadline.get()) else _NO_DEADLINE
+
+
+def within_deadline(timeout: float | None) -> float | None:
+    if (deadline := active_deadline.get()) is None:
+        return timeout
+    return max(0.001, min(deadline.remaining, timeout or deadline.remaining))

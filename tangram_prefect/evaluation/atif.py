@@ -1,0 +1,109 @@
+"""A trajectory in ATIF, Harbor's format for them."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..rollout.trajectories import Trajectory
+from ..sandbox.messages import ExecResult
+from .harbor_results import AgentInfo, token_counts, write_json
+from .record import now
+
+VERSION = "ATIF-v1.8"
+MAX_COMMANDS = 10_000
+MAX_CHARACTERS = 8000
+
+Step = dict[str, Any]
+
+
+class Transcript:
+    """A model's messages if the agent recorded them, and otherwise its commands and turns."""
+
+    def __init__(self, instruction: str, first_turn: int) -> None:
+        self._instruction, self._first_turn = instruction, first_turn
+        self._commands: list[Step] = []
+
+    def add_command(self, command: str, result: ExecResult) -> None:
+        if len(self._commands) < MAX_COMMANDS:
+            call = f"call-{len(self._commands) + 1}"
+            ending = {"status": result.status, "exit_code": result.exit_code}
+            output = (result.stdout + result.stderr)[:MAX_CHARACTERS]
+            seen = {"source_call_id": call, "content": output, "extra": ending}
+            step = {"source": "agent", "message": "", "timestamp": now()}
+            calls = [_tool_call(call, "shell", {"command": command[:MAX_CHARACTERS]})]
+            self._commands.append({**step, "tool_calls": calls, "observation": {"results": [seen]}})
+
+    def turns_of(self, t: Trajectory) -> list[dict[str, Any]]:
+        return t.turns[self._first_turn :]
+
+    def save(self, folder: Path, agent: AgentInfo, t: Trajectory) -> None:
+        turns = self.turns_of(t)
+        has_messages = any(isinstance(turn.get("output"), Mapping) for turn in turns)
+        steps = [{"source": "user", "message": self._instruction}, *_turn_steps(turns)]
+        steps += [] if has_messages else self._commands
+        totals = zip(("prompt", "cached", "completion"), token_counts(turns), strict=True)
+        trajectory = {
+            "schema_version": VERSION,
+            "session_id": t.id,
+            "agent": {"name": agent.name, "version": agent.version, "model_name": agent.model},
+            "steps": [{"step_id": number, **step} for number, step in enumerate(steps, 1)],
+            "final_metrics": {f"total_{name}_tokens": count for name, count in totals},
+        }
+        write_json(folder / "trajectory.json", trajectory)
+
+
+def _turn_steps(turns: list[dict[str, Any]]) -> Iterator[Step]:
+    for turn, following in zip(turns, [*turns[1:], {}], strict=False):
+        said = turn["output"] if isinstance(turn.get("output"), Mapping) else {}
+        text = said.get("content") if said else turn.get("text", turn.get("output"))
+        calls = [_called(each) for each in _mappings(said.get("tool_calls"))]
+        known = [call["tool_call_id"] for call in calls]
+        results = [
+            {
+                "source_call_id": each["tool_call_id"]
+                if each.get("tool_call_id") in known
+                else None,
+                "content": str(each.get("content")),
+            }
+            for each in _mappings(following.get("input"))
+        ]
+        yield {
+            "source": "agent",
+            "message": str(text or ""),
+            "model_name": turn["model"] and str(turn["model"]),
+            "tool_calls": calls or None,
+            "observation": {"results": results} if results else None,
+            "metrics": _metrics(turn),
+        }
+
+
+def _called(call: Mapping[str, Any]) -> dict[str, Any]:
+    function = next(iter(_mappings([call.get("function")])), {})
+    arguments = function.get("arguments")
+    with suppress(ValueError, TypeError, RecursionError):
+        arguments = json.loads(arguments, parse_constant=str)  # type: ignore[arg-type]
+    given = arguments if isinstance(arguments, dict) else {"text": str(arguments)}
+    return _tool_call(str(call.get("id")), str(function.get("name")), given)
+
+
+def _tool_call(call_id: str, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    return {"tool_call_id": call_id, "function_name": name, "arguments": arguments}
+
+
+def _metrics(turn: dict[str, Any]) -> dict[str, Any]:
+    prompt, cached, completion = token_counts([turn])
+    logprobs = turn["logprobs"]
+    return {
+        "prompt_tokens": prompt,
+        "cached_tokens": cached,
+        "completion_tokens": completion,
+        "prompt_token_ids": turn["prompt_token_ids"],
+        "completion_token_ids": turn["completion_token_ids"],
+        "logprobs": logprobs if logprobs and None not in logprobs else None,
+    }
+
+
+def _mappings(value: object) -> list[Mapping[str, Any]]:
+    return [each for each in value if isinstance(each, Mapping)] if isinstance(value, list) else []

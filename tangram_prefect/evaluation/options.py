@@ -1,0 +1,41 @@
+"""How an evaluation runs. `evaluate` documents each option."""
+
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from ..settings_files import validate
+from ..units import parse_size
+
+
+def _parse_aliases(given: Mapping[str, str] | Iterable[str] | str) -> dict[str, str]:
+    if isinstance(given, Mapping):
+        return dict(given)
+    pairs = [
+        each.partition("=") for each in (given.split(",") if isinstance(given, str) else given)
+    ]
+    if broken := [pair for pair in pairs if not (pair[0].strip() and pair[2].strip())]:
+        raise ValueError(f"expected FROM=TO, not {''.join(broken[0])!r}")
+    return {old.strip(): new.strip() for old, _, new in pairs}
+
+
+ImageName = Annotated[str, Field(pattern=r"^\w[\w.:/@-]*$")]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    attempts: Annotated[int, Field(ge=1, le=10_000)] = 1
+    retries: Annotated[int, Field(ge=0, le=10)] = 1
+    concurrency: Annotated[int, Field(ge=1, le=8192)] = 1024
+    backend: Literal["auto", "docker", "bubblewrap"] = "auto"
+    image_aliases: Annotated[dict[ImageName, ImageName], BeforeValidator(_parse_aliases)] = {}
+    allow_env: tuple[str, ...] = ()
+    memory_request: Annotated[int, BeforeValidator(parse_size)] | None = None
+    timeout_multiplier: Annotated[float, Field(gt=0, le=1000)] = 1.0
+    keep_processes: bool = False
+
+    @classmethod
+    def checked(cls, **given: object) -> "Options":
+        return validate(cls, given, lambda _: "")

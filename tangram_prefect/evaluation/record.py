@@ -1,0 +1,97 @@
+"""What happened in one try at a trial, as it happens."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from ..redaction import redact
+from .faults import AgentsDoing, TrialError
+from .rewards import Rewards, headline, mean_of
+from .task import HarborTask
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat()
+
+
+@dataclass
+class Timed:
+    """`timings` are by Harbor's names for the phases."""
+
+    timings: dict[str, dict[str, str]] = field(default_factory=dict, kw_only=True)
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        times = self.timings[phase] = {"started_at": now()}
+        try:
+            yield
+        finally:
+            times["finished_at"] = now()
+
+
+@dataclass(frozen=True)
+class Mishap:
+    error: TrialError | AgentsDoing
+    occurred_at: str = field(default_factory=now)
+
+    @property
+    def name(self) -> str:
+        return type(self.error).__name__
+
+    @property
+    def message(self) -> str:
+        return redact(str(self.error))[:2000]
+
+    @property
+    def traceback(self) -> str:
+        return redact("".join(traceback.format_exception(self.error))[-20_000:])
+
+
+@dataclass
+class StageRecord(Timed):
+    name: str | None
+    # The last wins: a verifier's timeout matters more than the agent's before it.
+    mishap: Mishap | None = None
+    rewards: Rewards | None = None
+    turns: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass
+class TrialRecord(Timed):
+    task: HarborTask
+    attempt: int
+    folder: Path
+    # How many earlier tries were unscored.
+    retries: int = 0
+    trajectory: str | None = None
+    image: str | None = None
+    lacked_network: bool = False
+    fault: Mishap | None = None
+    stages: list[StageRecord] = field(default_factory=list)
+    log: list[str] = field(default_factory=list)
+
+    @property
+    def rewards(self) -> Rewards | None:
+        graded = [stage.rewards for stage in self.stages if stage.rewards]
+        if self.fault or not graded:
+            return None
+        is_final = self.task.config.multi_step_reward_strategy == "final"
+        return graded[-1] if is_final else mean_of(graded)
+
+    @property
+    def reward(self) -> float | None:
+        return headline(rewards) if (rewards := self.rewards) else None
+
+    @property
+    def mishap(self) -> Mishap | None:
+        return self.fault or next((s.mishap for s in reversed(self.stages) if s.mishap), None)
+
+    def note(self, remark: str) -> None:
+        self.log.append(f"{now()} {remark}")
+
+    def folder_of(self, stage: str | None) -> Path:
+        return self.folder / "steps" / stage if stage else self.folder

@@ -1,0 +1,91 @@
+"""A job beside the earlier ones in its folder, on the tasks that they have in common."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+from . import figures
+from .harbor_results import FORMAT_VERSION, RESULT, Json
+from .job_folder import read_json
+from .summary import Evaluation
+
+# How many earlier jobs are the standard, and how many are shown.
+JOBS_COMPARED, JOBS_SHOWN = 7, 30
+# One side of a 95% interval.
+NOISE = 0.025
+
+
+@dataclass(frozen=True)
+class Point:
+    job: str
+    agent: str
+    tasks: int
+    mean_reward: float
+
+
+@dataclass(frozen=True)
+class Trend:
+    # Oldest first, and this job last.
+    points: list[Point]
+    # Since each task's last scored job. A task passes if at least half of its attempts do.
+    now_failing: list[str]
+    now_passing: list[str]
+    # The mean over shared tasks of the change in reward, and the chance of so low a result.
+    change: float | None = None
+    chance: float | None = None
+
+    @property
+    def has_regressed(self) -> bool:
+        return self.chance is not None and self.chance < NOISE
+
+    def rows(self) -> list[tuple[str, str]]:
+        if self.change is None:
+            return []
+        verdict = "a drop beyond noise" if self.has_regressed else "no drop beyond noise"
+        rows = [("Against earlier jobs", f"{self.change:+.3f}, {verdict} (p = {self.chance:.3f})")]
+        flips = {"Now failing": self.now_failing, "Now passing": self.now_passing}
+        return rows + [(title, ", ".join(tasks)) for title, tasks in flips.items() if tasks]
+
+
+def compare(evaluation: Evaluation) -> Trend:
+    """A task whose files have changed is another task."""
+    this = evaluation.to_dict()
+    now, points = this["rewards"], []
+    history: list[dict[str, list[float]]] = []
+    for folder, summary in [*_earlier_jobs(evaluation.folder), (evaluation.folder, this)]:
+        same = (task for task in now if summary["checksums"].get(task) == this["checksums"][task])
+        shared = {task: summary["rewards"][task] for task in same if task in summary["rewards"]}
+        if (mean := figures.mean_reward(shared)) is not None:
+            history.append(shared)
+            points.append(Point(folder.name, summary["agent"], len(shared), mean))
+    before, latest = defaultdict[str, list[float]](list), {}
+    for job in history[-1 - JOBS_COMPARED : -1]:
+        latest.update(job)
+        for task, rewards in job.items():
+            before[task] += rewards
+    if not before:
+        return Trend(points, [], [])
+    flipped = sorted(task for task in latest if _passes(latest[task]) != _passes(now[task]))
+    return Trend(
+        points[-JOBS_SHOWN:],
+        [task for task in flipped if not _passes(now[task])],
+        [task for task in flipped if _passes(now[task])],
+        fmean(fmean(now[task]) - fmean(rewards) for task, rewards in before.items()),
+        figures.chance_of_so_low(now, before),
+    )
+
+
+def _earlier_jobs(job: Path) -> list[tuple[Path, Json]]:
+    results = {path.parent: read_json(path) for path in job.parent.glob(f"*/{RESULT}")}
+    start = results.get(job, {}).get("started_at", "~")
+    finished = [
+        (result["started_at"], folder, result["tangram"])
+        for folder, result in results.items()
+        if result.get("finished_at") and result.get("tangram", {}).get("version") == FORMAT_VERSION
+    ]
+    return [(folder, ours) for began, folder, ours in sorted(finished) if began < start]
+
+
+def _passes(rewards: list[float]) -> bool:
+    return fmean(reward >= figures.PASS_MARK for reward in rewards) >= 0.5

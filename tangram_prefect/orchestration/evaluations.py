@@ -1,0 +1,65 @@
+"""An evaluation's results in Prefect: an artifact with its trend, and an event if it has fallen."""
+
+import re
+from typing import Any
+
+from prefect.artifacts import MarkdownArtifact
+from prefect.events import emit_event
+
+from ..evaluation.summary import Evaluation
+from ..evaluation.trend import Trend, compare
+from .artifacts import markdown_table
+
+REGRESSED = "tangram.evaluation.regressed"
+_BAR = 20
+
+
+def publish_evaluation(evaluation: Evaluation) -> None:
+    """Attach the results and their trend to the current flow run.
+
+    If the reward has dropped beyond noise, emit the event `tangram.evaluation.regressed`.
+    """
+    trend = compare(evaluation)
+    name = re.sub(r"[^a-z0-9]+", "-", evaluation.folder.parent.name.lower()).strip("-") or "tasks"
+    summary = markdown_table(("Evaluation", ""), [*evaluation.rows(), *trend.rows()])
+    artifact: Any = MarkdownArtifact(
+        key=f"evaluation-{name}",
+        markdown=f"{summary}\n\n{_history(trend)}",
+        description="Results and trend",
+    )
+    if trend.has_regressed:
+        _emit_regression(name, evaluation, trend)
+    artifact.create(_sync=True)
+
+
+def _history(trend: Trend) -> str:
+    top = max([1.0, *(point.mean_reward for point in trend.points)])
+    rows = [
+        (
+            p.job,
+            p.agent,
+            str(p.tasks),
+            f"{p.mean_reward:.3f}",
+            "█" * round(_BAR * p.mean_reward / top),
+        )
+        for p in reversed(trend.points)
+    ]
+    return markdown_table(("Job", "Agent", "Shared tasks", "Mean reward", ""), rows)
+
+
+def _emit_regression(name: str, evaluation: Evaluation, trend: Trend) -> None:
+    emit_event(
+        REGRESSED,
+        resource={
+            "prefect.resource.id": f"tangram.evaluation.{name}",
+            "prefect.resource.name": name,
+        },
+        payload={
+            "agent": evaluation.agent,
+            "mean_reward": evaluation.mean_reward,
+            "change": trend.change,
+            "p_value": trend.chance,
+            "now_failing": trend.now_failing[:200],
+            "out": str(evaluation.folder),
+        },
+    )

@@ -1,0 +1,17 @@
+"""The terms on which a sandbox is lent to an agent."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..scheduling.resources import Elastic
+from .messages import ExecResult
+
+
+@dataclass(frozen=True)
+class Terms:
+    # Whose its commands and file transfers are, unless a command names another.
+    user: str | None = None
+    cpu: int | Elastic = 1
+    # The cores that its timeouts were chosen for. On fewer, their clock runs slower.
+    timed_cpus: int | None = None
+    on_command: Callable[[str, ExecResult], None] | None = None

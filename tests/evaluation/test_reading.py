@@ -1,0 +1,149 @@
+"""Tasks, rewards and figures. None of it needs a sandbox."""
+
+import asyncio
+import json
+import os
+from random import Random
+from statistics import fmean
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tangram_prefect import ConfigError
+from tangram_prefect.evaluation import figures
+from tangram_prefect.evaluation.faults import RewardError
+from tangram_prefect.evaluation.images import aliased_dockerfile
+from tangram_prefect.evaluation.options import Options
+from tangram_prefect.evaluation.rewards import headline, parse_rewards
+from tangram_prefect.evaluation.task import find_tasks, load_task
+from tangram_prefect.evaluation.task_files import read_instruction, staged
+
+from .tasks import READY, write_task
+
+
+def load(folder, **options):
+    return load_task(folder, Options(**options), for_oracle=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"environment__docker-compose.yaml": ""}, "Docker Compose"),
+        ({"toml": "artifacts = [{source = '/a', service = 'db'}]"}, "Docker Compose"),
+        ({"environment": READY + "\nos = 'Windows'"}, "Windows"),
+        ({"toml": "agent.network_mode = 'allowlist'"}, "allow-lists"),
+        ({"environment": READY + "\ngpus = 1"}, "GPUs"),
+        ({"environment": ""}, "Dockerfile is missing"),
+        ({"environment": "docker_image = '/'"}, "not an image's name"),
+        ({"environment": "memory = '2GB'"}, "memory: expected a size such as 2G"),
+        ({"toml": "verifier.timeout_sec = nan"}, "must be a positive number"),
+        ({"toml": "= 1"}, "not valid TOML"),
+        ({"solve": None}, "solve.sh"),
+        ({"toml": "verifier.env.A = '${HOME}'"}, "--allow-env HOME"),
+    ],
+)
+def test_a_task_is_refused_by_name(tmp_path, settings, named):
+    assert named in load(write_task(tmp_path, **settings)).refusal
+
+
+def test_a_link_cannot_bring_the_hosts_files_into_a_sandbox(tmp_path):
+    (write_task(tmp_path) / "tests" / "data").symlink_to(tmp_path)
+    assert "leads out of the task's folder" in load(tmp_path / "tasks" / "task").refusal
+
+
+def test_only_allowed_variables_are_expanded(tmp_path, monkeypatch):
+    monkeypatch.setenv("KEY", "secret"), monkeypatch.setenv("MODEL", "mine")
+    env = "verifier.env = {A = '${KEY:-none}', B = '${MODEL}', C = 'x${MODEL}'}"
+    (stage,) = load(write_task(tmp_path, toml=env), allow_env=["MODEL"]).stages
+    assert stage.verifier.env == {"A": "none", "B": "mine", "C": "x${MODEL}"}
+
+
+def test_a_key_that_harbor_does_not_know_is_warned_of(tmp_path, caplog):
+    assert not load(write_task(tmp_path, environment=READY + "\nno_network = true")).refusal
+    assert "environment.no_network" in caplog.text
+
+
+def test_a_folder_with_no_task_is_an_error(tmp_path):
+    with pytest.raises(ConfigError, match=r"has no task\.toml"):
+        find_tasks(tmp_path)
+
+
+def test_the_canary_is_kept_from_the_agent(tmp_path):
+    (tmp_path / "i.md").write_text("<!-- a CANARY -->\n# canary 1\n\nDo it.\n# canary\n")
+    assert read_instruction(tmp_path / "i.md") == "Do it.\n# canary\n"
+
+
+def test_ignored_files_stay_behind(tmp_path):
+    files = {"tests__.harborignore": "*.log\n!keep.log\ncache/", "tests__cache__a": ""}
+    folder = write_task(tmp_path, **files, **{"tests__a.log": "", "tests__keep.log": ""})
+
+    async def names():
+        async with staged([folder / "tests"], "test.sh") as copy:
+            return sorted(os.listdir(copy))
+
+    assert asyncio.run(names()) == ["keep.log", "test.sh"]
+
+
+def test_an_alias_replaces_images_and_nothing_else():
+    dockerfile = (
+        "ARG B=old:1\nfrom --platform=x old:1 AS a\nCOPY --from=old:1 a b\nFROM old:12\nRUN old:1"
+    )
+    assert aliased_dockerfile(dockerfile, {"old:1": "new"}) == dockerfile.replace("old:1", "new", 3)
+
+
+anything = st.recursive(
+    st.none() | st.floats() | st.integers() | st.text(max_size=3),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner, max_size=2)
+    ),
+    max_leaves=4,
+)
+
+
+@given(
+    st.sampled_from(["reward.txt", "reward.json"]),
+    st.binary(max_size=9) | anything.map(json.dumps).map(str.encode),
+)
+def test_any_reward_file_is_a_finite_number_or_a_named_error(name, data):
+    try:
+        assert abs(headline(parse_rewards(name, data))) <= 1e15
+    except RewardError as error:
+        assert name in str(error)
+
+
+def test_figures_match_those_worked_by_hand():
+    assert figures.pass_at(2, {"a": [1, 0, 0, 0], "b": [1, 1], "c": [0]}) == (0.5 + 1) / 2
+    eight_of_ten = {str(n): [float(n < 8)] for n in range(10)}
+    assert figures.interval(eight_of_ten) == pytest.approx((0.490, 0.943), abs=1e-3)
+    assert figures.interval({str(n): [n] for n in range(5)}) == pytest.approx(
+        (0.037, 3.963), abs=0.01
+    )
+    assert figures.interval({"a": [1]}) is None
+
+
+def draw(rng, chances, attempts):
+    return {
+        str(n): [float(rng.random() < p) for _ in range(attempts)] for n, p in enumerate(chances)
+    }
+
+
+def test_the_interval_covers_the_truth_when_attempts_at_a_task_are_alike():
+    rng = Random(0)
+    jobs = (draw(rng, [rng.betavariate(0.3, 0.3) for _ in range(30)], 8) for _ in range(400))
+    assert 0.92 < fmean(low <= 0.5 <= high for low, high in map(figures.interval, jobs)) < 0.99
+
+
+def test_noise_seldom_counts_as_a_drop_and_a_real_one_does(monkeypatch):
+    monkeypatch.setattr(figures, "SHUFFLES", 200)
+    rng = Random(0)
+    chances = [rng.random() for _ in range(20)]
+
+    def alarms(factor, nights):
+        pairs = (
+            (draw(rng, [p * factor for p in chances], 2), draw(rng, chances, 6))
+            for _ in range(nights)
+        )
+        return fmean(figures.chance_of_so_low(*pair) < 0.025 for pair in pairs)
+
+    assert alarms(1, 60) <= 0.05 and alarms(0.3, 10) >= 0.9
