@@ -14,18 +14,19 @@ deployments:
   - name: deep-search
     description: Search and read through limited APIs, then a judge model.
     entrypoint: flows/deep_search_step.py:deep_search_step
-    work_pool:
+    work_pool: &with_models
       name: tangram
+      # These flows need its services. To share them, serve that file and put its address here.
+      job_variables:
+        env: {TANGRAM_POOL: blocks/models.yaml}
   - name: distillation
     description: Answers scored for log-probabilities by several teachers.
     entrypoint: flows/distillation_step.py:distillation_step
-    work_pool:
-      name: tangram
+    work_pool: *with_models
   - name: mixed
     description: Deep search and distillation at once, on one pool.
     entrypoint: flows/mixed_step.py:mixed_step
-    work_pool:
-      name: tangram
+    work_pool: *with_models
   - name: nightly
     description: Every night, an evaluation that is compared with the earlier ones.
     entrypoint: flows/evaluate.py:evaluate

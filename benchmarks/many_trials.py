@@ -67,8 +67,9 @@ if __name__ == "__main__":
         seconds, rewards = measure(*case)
         first = first or (seconds, rewards)
         same = sum(first[1].get(task) == reward for task, reward in rewards.items())
+        solved = sum(rewards.values())
         report(
             title,
-            f"{seconds:.0f} s; {len(rewards)} scored, {same} the same, {sum(rewards.values()):g} solved",
+            f"{seconds:.0f} s; {len(rewards)} scored, {same} the same; {solved:g} solved",
             f"{seconds / first[0]:.2f}x as long",
         )

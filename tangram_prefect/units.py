@@ -87,3 +87,9 @@ def check_seconds(name: str, value: float | None) -> float | None:
     if value is None or (isinstance(value, int | float) and isfinite(value) and value > 0):
         return value
     raise ConfigError(f"{name} must be a positive number of seconds or None, not {value!r}")
+
+
+def not_a_flag(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {value}")
+    return value

@@ -16,7 +16,8 @@ _NEXT_STEPS = (
     "  tangram blocks save",
     "  prefect work-pool create tangram --type process",
     "  prefect --no-prompt deploy --all",
-    "  prefect worker start --pool tangram",
+    "  tangram serve --pool blocks/pool.yaml &",
+    "  TANGRAM_POOL=unix:// prefect worker start --pool tangram",
 )
 
 

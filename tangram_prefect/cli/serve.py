@@ -76,12 +76,14 @@ def serve(
     if not 1 <= lease <= 86400:
         raise ConfigError(f"--lease must be from 1 to 86400 seconds, not {lease:g}")
     config = resolve_pool(pool)._config
-    addresses = [_address(each) for each in listen or [config.address or "unix://"]]
+    addresses = [_address(each) for each in listen or [config.address or _usual_address()]]
     own_token = config.token.get_secret_value() if config.token else os.environ.get(TOKEN_VARIABLE)
     token = read_text(token_file, 4096) if token_file else own_token
     credentials = Credentials(token and token.strip(), tls_cert, tls_key)
-    if tls_cert and all(address.scheme != "tls" for address in addresses):
-        raise ConfigError("--tls-cert is for a tls:// address, and --listen names none")
+    if (tls_cert or tls_key) and all(address.scheme != "tls" for address in addresses):
+        raise ConfigError(
+            "a certificate and its key are for a tls:// address, and --listen names none"
+        )
     config = (PoolConfig() if config.address else config).overridden(
         cpus=cpus, cpuset=cpuset, memory=memory, scheduler=scheduler, objective=objective, ray=ray
     )
@@ -90,6 +92,11 @@ def serve(
     with ExitStack() as exits:
         server = exits.enter_context(serving(config, addresses, credentials, lease))
         return _announcement(server, partial(_run_until_stopped, server, exits.pop_all()))
+
+
+def _usual_address() -> str:
+    named = os.environ.get("TANGRAM_POOL", "")
+    return named if "://" in named else "unix://"
 
 
 def _address(text: str) -> "Address":

@@ -5,6 +5,7 @@ from typing import Any
 
 from rich.table import Table
 
+from ..errors import ConfigError
 from ..scheduling.resources import format_bytes
 from ..units import format_cores
 from .output import JsonFlag, Report, table
@@ -18,12 +19,14 @@ def status(*, pool: str | None = None, json: JsonFlag = False) -> Report:
     Parameters
     ----------
     pool
-        A served pool's address, to ask that one instead.
+        A served pool's address, file or block, to ask that one instead.
     """
-    from ..pool.pool import Pool
+    from ..pool.lookup import resolve_pool
     from ..pool.status import ask_pools
 
-    pools = [Pool(address=pool)._describe()] if pool else list(ask_pools())
+    if pool and not resolve_pool(pool)._config.address:
+        raise ConfigError(f"--pool is for a served pool, and {pool} has no address")
+    pools = [resolve_pool(pool)._describe()] if pool else list(ask_pools())
     parts = [part for pool in pools for part in _describe(pool)]
     return Report({"pools": pools}, parts or ["No pool is running."])
 

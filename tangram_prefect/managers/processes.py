@@ -33,7 +33,7 @@ def start_child(
         process = subprocess.Popen(
             [sys.executable, "-c", program, *map(str, passed), *arguments],
             stdin=subprocess.DEVNULL,
-            env={**os.environ, **env},
+            env=env,
             pass_fds=passed,
             start_new_session=True,
         )

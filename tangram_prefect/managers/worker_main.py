@@ -6,10 +6,11 @@ import pickle
 import resource
 import socket
 import sys
+import tempfile
 import threading
 import time
 import traceback
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from pkgutil import resolve_name
 from types import FunctionType
@@ -68,8 +69,7 @@ class Worker(logging.Handler):
             directory, search_path, self._file = pickle.loads(call.place)
             # On another machine, the caller's folders may not exist.
             sys.path[:] = dict.fromkeys([*search_path, *self._own_path])
-            with suppress(FileNotFoundError, PermissionError):
-                os.chdir(directory)
+            _enter(directory)
             os.environ.update(thread_counts(grant.cpus))
             self._setting = setting
 
@@ -83,6 +83,15 @@ class Worker(logging.Handler):
     def _send(self, message: object) -> None:
         with self._sending:
             self._connection.sendall(frame(message))
+
+
+def _enter(directory: str) -> None:
+    """If it is not on this machine, no relative path may work, or it could name another's file."""
+    try:
+        os.chdir(directory)
+    except OSError:
+        os.chdir(scratch := tempfile.mkdtemp())
+        os.rmdir(scratch)
 
 
 @lru_cache(maxsize=64)

@@ -163,7 +163,7 @@ class Workers:
             return worker
         if own or len(self._idle) >= self._most_idle:
             await self._retire((own or self._idle)[0])
-        return await to_the_end(self._start(grant, client, environment or {}))
+        return await to_the_end(self._start(grant, client, environment or os.environ))
 
     async def dismiss(self, client: str) -> None:
         doomed = {worker for worker in self._all if worker.client == client}

@@ -2,10 +2,12 @@
 
 from typing import Any, Literal, Self
 
+from httpx import HTTPError
 from prefect.blocks.core import Block
+from prefect.settings import PREFECT_API_URL
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
 
-from ..errors import ConfigError
+from ..errors import ConfigError, InfrastructureError
 from ..managers.gpu.config import ServiceConfig
 from ..pool.config import ApiConfig, PoolConfig
 from ..settings_files import validate
@@ -13,6 +15,9 @@ from ..telemetry.prices import Prices
 
 Rates = str | list[str] | None
 Size = str | int | None
+
+# A field that has been cleared in the UI is empty, not None.
+_UNSET: tuple[object, ...] = (None, "", SecretStr(""), {}, [])
 
 
 class _Settings(Block):
@@ -23,7 +28,7 @@ class _Settings(Block):
     def _settings(self, *but: str) -> dict[str, Any]:
         fields = type(self).model_fields
         given = {name: getattr(self, name) for name in fields if name not in but}
-        return {name: value for name, value in given.items() if value not in (None, "", {}, [])}
+        return {name: value for name, value in given.items() if value not in _UNSET}
 
     def _check(self, model: type[BaseModel], settings: dict[str, Any]) -> Self:
         validate(model, settings, lambda _: type(self).__name__)
@@ -135,8 +140,10 @@ class PoolBlock(_Settings):
         settings = self._settings("api_blocks", "service_blocks")
         parts = ("apis", ApiBlock, self.api_blocks), ("services", ServiceBlock, self.service_blocks)
         for section, kind, names in parts:
-            if loaded := [load_block(kind, name) for name in names]:
-                settings[section] = {**settings.get(section, {}), **{b.name: b for b in loaded}}
+            for part in (load_block(kind, name) for name in names):
+                if part.name in (others := settings.get(section, {})):
+                    raise ConfigError(f"PoolBlock: {section}: {part.name!r} is set twice")
+                settings[section] = {**others, part.name: part}
         return validate(PoolConfig, settings, lambda _: "PoolBlock")
 
     @model_validator(mode="after")
@@ -182,6 +189,9 @@ def load_pool_block(name: str) -> PoolBlock:
 def load_block(kind: Any, name: str) -> Any:
     try:
         return kind.load(name, _sync=True)
+    except (HTTPError, RuntimeError) as error:
+        where = PREFECT_API_URL.value() or "its temporary server"
+        raise InfrastructureError(f"cannot ask Prefect at {where} for a block: {error}") from None
     except ValueError as error:
         cause = str(error).splitlines()[0]
         raise ConfigError(

@@ -70,7 +70,17 @@ def read_block_file(path: Path, included_at: str | None = None) -> BlockFile:
     parts = [read_block_file(path.parent / each, locate(("include",))) for each in heading.include]
     file = BlockFile(path, heading.kind, heading.name or path.stem, settings, parts, locate)
     if file.kind == "pool":
+        _check_is_no_other_kind(file)
         file.pool_config()
     else:
         validate(_MODELS[file.kind], settings, locate)
     return file
+
+
+def _check_is_no_other_kind(file: BlockFile) -> None:
+    for kind, model in _MODELS.items():
+        given = file.settings.keys()
+        if given - PoolConfig.model_fields.keys() and given <= model.model_fields.keys():
+            raise ConfigError(
+                f"{file.locate(())}: these are not a pool's settings; add kind: {kind}"
+            )

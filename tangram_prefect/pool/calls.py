@@ -85,6 +85,8 @@ class Caller:
 
     def __init__(self, send: Send, limit: int | None = None, on_news: Note | None = None) -> None:
         self.failure: Exception | None = None
+        # Each is called at the failure, on any thread.
+        self.watchers: set[Callable[[], object]] = set()
         self._send, self._limit, self._on_news = send, limit, on_news
         self._unframer = Unframer()
         self._serials = count(NEWS + 1)
@@ -134,6 +136,8 @@ class Caller:
             abandoned, self._pending = self._pending, {}
         for pending in abandoned.values():
             settle(pending.reply, copy.copy(self.failure))
+        for watcher in list(self.watchers):
+            watcher()
 
     def _frame(self, kind: int, serial: int, content: object) -> bytes:
         try:

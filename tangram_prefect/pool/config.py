@@ -23,17 +23,10 @@ from ..managers.gpu.config import ServiceConfig
 from ..scheduling.catalog import DEFAULT_SCHEDULER, check_objective, check_scheduler_name
 from ..scheduling.quotas import ApiLimit, Rate
 from ..settings_files import Version1, validate
-from ..units import parse_cores, parse_duration, parse_rate, parse_size
+from ..units import not_a_flag, parse_cores, parse_duration, parse_rate, parse_size
 from .served.address import check_weight, parse_address
 
-
-def _not_a_flag(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError(f"expected a number, not {value}")
-    return value
-
-
-Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1, le=2**31)]
+Count = Annotated[int, BeforeValidator(not_a_flag), Field(ge=1, le=2**31)]
 
 
 def _parse_rates(value: object) -> tuple[Rate, ...]:
@@ -66,7 +59,7 @@ _DEVICE_LIST = TypeAdapter(tuple[Annotated[int, Field(ge=0)], ...])
 def _parse_gpus(value: object) -> tuple[int, ...] | Literal["all"]:
     if value == "all":
         return "all"
-    if isinstance(count := _not_a_flag(value), int) and 0 <= count <= 1024:
+    if isinstance(count := not_a_flag(value), int) and 0 <= count <= 1024:
         return tuple(range(count))
     try:
         return tuple(sorted(set(_DEVICE_LIST.validate_python(value))))

@@ -53,6 +53,13 @@ class Door(Protocol):
     Plain methods are one-way messages, which never wait and are safe from any thread.
     """
 
+    # For a pool that can be lost: functions to call then, on any thread.
+    loss_watchers: set[Callable[[], object]] | None
+
+    @property
+    def loss(self) -> Exception | None:
+        """Why it was lost, with every grant that it had given."""
+
     async def acquire(self, request: Request) -> Grant:
         """A grant for a body that the client runs. `release` must follow, whatever happens."""
 

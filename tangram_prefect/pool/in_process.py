@@ -6,13 +6,13 @@ import socket
 import threading
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Generic, TypeVar
 
 from ..context import active_grant
 from ..deadlines import waiting_on_pool
-from ..errors import RefusedError, blame_agent
+from ..errors import InfrastructureError, RefusedError, blame_agent
 from ..interrupts import Interruptible
 from ..loops import block_on, in_thread
 from ..scheduling.counting import count_down
@@ -72,11 +72,12 @@ async def run_async(
             if on_grant:
                 on_grant()
             door.began(request.id)
-            if spec.timeout is None:
+            if spec.timeout is None and door.loss_watchers is None:
                 result = await body()
             else:
                 async with asyncio.timeout(spec.timeout) as deadline:
-                    result = await body()
+                    with _ending_if_lost(door, deadline):
+                        result = await body()
         finally:
             # A coroutine whose loop was closed under it is finalised in some other context.
             with suppress(ValueError):
@@ -84,7 +85,7 @@ async def run_async(
     except BaseException as error:
         if isinstance(error, TimeoutError) and deadline and deadline.expired():
             door.release(request.id, with_cost(Outcome("timeout"), grant, None))
-            raise timeout_error(spec) from None
+            raise _why_cut_short(door, spec) from None
         door.release(request.id, with_cost(outcome_of(error), grant, error))
         raise
     finally:
@@ -112,11 +113,12 @@ async def run_on_thread(
     runner = _SyncBody(door, grant, body)
     try:
         async with asyncio.timeout(spec.timeout) as deadline:
-            return await in_thread(runner.run)
+            with _ending_if_lost(door, deadline):
+                return await in_thread(runner.run)
     except BaseException:
         runner.abandon("timeout" if deadline.expired() else "cancelled")
         if deadline.expired():
-            raise timeout_error(spec) from None
+            raise _why_cut_short(door, spec) from None
         raise
 
 
@@ -139,6 +141,35 @@ async def acquire(door: Door, request: Request) -> Grant:
     except BaseException as error:
         door.release(request.id, outcome_of(error))
         raise
+
+
+@contextmanager
+def _ending_if_lost(door: Door, deadline: asyncio.Timeout) -> Iterator[None]:
+    """A body must not run on under a grant that its server may have given to another."""
+    watchers, loop = door.loss_watchers, asyncio.get_running_loop()
+    if watchers is None:
+        yield
+        return
+
+    def expire() -> None:
+        if on_loss in watchers and not deadline.expired():
+            deadline.reschedule(0)
+
+    def on_loss() -> None:
+        with suppress(RuntimeError):  # Its loop has closed.
+            loop.call_soon_threadsafe(expire)
+
+    watchers.add(on_loss)
+    try:
+        if door.loss:
+            on_loss()
+        yield
+    finally:
+        watchers.discard(on_loss)
+
+
+def _why_cut_short(door: Door, spec: ActionSpec) -> Exception:
+    return InfrastructureError(str(door.loss)) if door.loss else timeout_error(spec)
 
 
 class _SyncBody(Generic[T]):

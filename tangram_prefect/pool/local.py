@@ -47,7 +47,8 @@ T = TypeVar("T")
 class LocalPool:
     """Implements `Door`, which documents each method."""
 
-    is_lost = False
+    loss: Exception | None = None
+    loss_watchers: set[Callable[[], object]] | None = None
 
     def __init__(
         self,

@@ -176,10 +176,10 @@ class Pool:
 
     def _door(self) -> Door:
         """Work that comes after a server was lost gets a new connection."""
-        if (live := self._live) and not live.is_lost:
+        if (live := self._live) and not live.loss:
             return live
         with self._lock:
-            if self._live and self._live.is_lost:
+            if self._live and self._live.loss:
                 self._stop()
             if self._live is None:
                 self._live = self._hosting.start() if self._hosting else RemotePool(self._config)

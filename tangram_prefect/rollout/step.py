@@ -155,6 +155,8 @@ class Step:
                 self._record(t)
             if not t._will_retry:
                 return t
+            # A node or a server that has gone needs a moment to be replaced.
+            await asyncio.sleep(min(30, 2 ** min(6, self._retries - retries_left) / 2))
             retries_left -= 1
 
     def _record(self, t: Trajectory) -> None:

@@ -2,9 +2,11 @@
 
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-Price = Annotated[float, Field(ge=0, le=1e12, allow_inf_nan=False, strict=True)]
+from ..units import not_a_flag
+
+Price = Annotated[float, BeforeValidator(not_a_flag), Field(ge=0, le=1e12, allow_inf_nan=False)]
 
 
 class TokenPrices(BaseModel):

@@ -54,6 +54,7 @@ def test_secrets_are_kept_and_never_shown(saved, server):
     shown = httpx.post(f"{server}/block_documents/filter").text
     shown += repr(resolve_pool("tangram-pool/far-away")._config)
     assert "far-away" in shown and not any(secret in shown for secret in SECRETS.values())
+    assert PoolBlock(cpus=1, token="")._pool_config().token is None
     with pytest.raises(ValueError, match="keeps it secret"):
         PoolBlock(gpus=1, services={"big": {"vllm": "http://x", "key": "k"}})
 
@@ -94,6 +95,7 @@ def test_a_block_has_a_field_for_every_setting(block, model):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("currency: EUR", "add kind: prices"),
         ("kind: apis", "line 1: kind: should be 'pool', 'api'"),
         ("kind: api\nrate: fast", "line 2: rate: "),
         ("kind: prices\ncore_hour: -1", "line 2: core_hour: should be greater"),

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from tangram_prefect import InfrastructureError, Pool, Sandbox, trajectory
+from tangram_prefect import InfrastructureError, Pool, Sandbox, action, trajectory
 
 from ..support.needs import need_backend
 from ..support.observe import cgroups_of, containers_of, eventually, running, soon, unique_sleep
@@ -101,6 +101,22 @@ async def test_a_lost_server_leaves_a_trajectory_unscored(number, why):
         await soon(lambda: not running(sleep))
         assert number != signal.SIGTERM or served.process.wait() == 0
     assert (t.status, t.reward) == ("unscored", None) and why in t.cause
+
+
+async def test_a_body_in_the_client_stops_when_its_grant_is_gone():
+    began = asyncio.Event()
+
+    @action(cpu=1, track=False)
+    async def endless():
+        began.set()
+        await asyncio.Event().wait()
+
+    with served_pool() as served, Pool(address=served.address):
+        call = asyncio.ensure_future(endless())
+        await began.wait()
+        served.process.kill()
+        with pytest.raises(InfrastructureError, match="its server has gone"):
+            await call
 
 
 async def test_a_new_server_clears_what_a_killed_one_left_and_its_clients_go_on(

@@ -67,6 +67,16 @@ def test_each_clients_functions_see_its_own_modules_and_variables(served, tmp_pa
             assert second.stdout.readline() == f"b {tmp_path / 'b'}\n"
 
 
+def test_a_worker_starts_with_its_clients_variables_as_they_then_are(monkeypatch):
+    @action(cpu=1, track=False)
+    def variables():
+        return os.environ.get("LATE"), os.environ.get("SERVERS")
+
+    with served_pool(SERVERS="own") as served, Pool(address=served.address):
+        monkeypatch.setenv("LATE", "set")
+        assert variables() == ("set", None)
+
+
 async def test_a_client_lists_its_own_sandboxes_and_can_get_anothers(served, pool):
     program = """
         from tangram_prefect import Sandbox

@@ -39,7 +39,9 @@ class Helper:
         self._replies: dict[int, asyncio.Future[tuple[int, Any]]] = {}
         self._serials = count()
         arguments = device_type, *map(str, sys.path), os.getcwd()
-        self._process, ours, self._lifeline = start_child(title, _LAUNCH, arguments, env)
+        self._process, ours, self._lifeline = start_child(
+            title, _LAUNCH, arguments, {**os.environ, **env}
+        )
         self._streams = asyncio.ensure_future(asyncio.open_unix_connection(sock=ours))
         self._life = asyncio.ensure_future(self._live())
 

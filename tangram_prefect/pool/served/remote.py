@@ -1,8 +1,10 @@
 """A served pool, as its client sees it: the door with a socket behind it."""
 
 import os
+import time
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
+from math import inf
 from typing import Any
 
 from ...errors import InfrastructureError
@@ -12,6 +14,9 @@ from ..config import PoolConfig
 from ..door import Usage, Verdict
 from .address import TOKEN_VARIABLE, parse_address
 from .uplink import Uplink
+
+# Reading the whole environment costs too much to do for every call.
+ENVIRONMENT_SECONDS = 0.05
 
 
 class RemotePool:
@@ -24,9 +29,11 @@ class RemotePool:
             replace(address, weight=config.weight or address.weight), token and token.strip()
         )
         self._caller = self._uplink.caller
+        self.loss_watchers: set[Callable[[], object]] | None = self._caller.watchers
+        self._caller.tell("introduce", os.getpid(), None)
         # Our variables mean nothing on another machine, and their secrets should not travel.
-        environment = dict(os.environ) if address.scheme == "unix" else None
-        self._caller.tell("introduce", os.getpid(), environment)
+        self._next_look = 0.0 if address.scheme == "unix" else inf
+        self._environment: dict[str, str] | None = None
 
         ask, tell = self._caller.asker, self._caller.teller
         self.acquire, self.began, self.release = ask("acquire"), tell("began"), tell("release")
@@ -44,12 +51,14 @@ class RemotePool:
         self.close, self.disown = self._uplink.close, self._uplink.disown
 
     @property
-    def is_lost(self) -> bool:
-        return self._caller.failure is not None
+    def loss(self) -> Exception | None:
+        return self._caller.failure
 
     def call(
         self, request: Request, call: Call, log: Callable[[LogLine], None]
     ) -> Coroutine[Any, Any, CallResult]:
+        if time.monotonic() >= self._next_look:
+            self._share_environment()
         return self._caller.ask("call", request, call, on_note=log)
 
     async def end_trajectory(self, origin: Origin, verdict: Verdict) -> Usage:
@@ -59,3 +68,8 @@ class RemotePool:
         except InfrastructureError:
             return Usage()
         return usage
+
+    def _share_environment(self) -> None:
+        if self._environment != (current := dict(os.environ)):
+            self._caller.tell("introduce", os.getpid(), current)
+        self._environment, self._next_look = current, time.monotonic() + ENVIRONMENT_SECONDS
