@@ -31,7 +31,7 @@ class Solution:
     owners_box: Sandbox
 
     async def solve(self, box: Sandbox) -> None:
-        async with staged([self.stage.solution], "solve.sh") as files:
+        async with staged(self.stage.root, [self.stage.solution], "solve.sh") as files:
             await self.owners_box.upload(files, "/solution")
         result = await box.exec(
             f"/solution/solve.sh > {AGENT_LOGS}/oracle.txt 2>&1",
@@ -50,8 +50,13 @@ def new_agent(agents: AgentFactory) -> Any:
         raise AgentCrashError(f"it could not be made: {error!r}") from error
 
 
-async def let_agent_work(agent: Any, stage: Stage, lent: Sandbox, t: Trajectory) -> None:
-    """Returns once none of its commands is running. Raises AgentTimeoutError if time ran out."""
+async def let_agent_work(
+    agent: Any, stage: Stage, lent: Sandbox, t: Trajectory
+) -> BaseException | None:
+    """Returns once none of its commands is running, with the error that it tripped over, if any.
+
+    Raises AgentTimeoutError if its time ran out.
+    """
     deadline = Deadline(stage.agent.seconds)
     token = active_deadline.set(deadline)
     work = asyncio.ensure_future(call_with_box(agent.run, lent, (stage.instruction,), (t,)))
@@ -72,6 +77,7 @@ async def let_agent_work(agent: Any, stage: Stage, lent: Sandbox, t: Trajectory)
         raise error
     if error and not is_agents_doing(error):
         raise AgentCrashError(f"{type(error).__name__}: {error}") from error
+    return error
 
 
 async def _stop(work: asyncio.Future[Any], lent: Sandbox) -> None:

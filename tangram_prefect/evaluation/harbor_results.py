@@ -133,6 +133,7 @@ def _trial_result(record: TrialRecord, job: JobFacts, started_at: str) -> Json:
             "image": record.image,
             "image_aliases": job.options.image_aliases,
             "lacked_network": record.lacked_network,
+            "processes_stopped": record.processes_stopped,
         },
     }
 

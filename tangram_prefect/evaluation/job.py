@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shutil
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,6 +17,7 @@ from ..notices import logger
 from ..rollout.agents import AgentFactory, NopAgent, OracleAgent, agent_factory
 from ..rollout.chat_agent import ChatAgent
 from ..rollout.trajectories import Trajectory, trajectory
+from ..sandbox.scratch import remove_tree
 from ..telemetry.schema import tangram_home
 from .faults import RuntimeRequestError, TrialError
 from .harbor_results import AgentInfo, JobFacts, save_trial, trial_config, write_json
@@ -186,7 +186,7 @@ class _Run:
                 and retries < self._options.retries
             ):
                 t.unscored(f"{type(fault).__name__}: {fault}")
-                shutil.rmtree(record.folder, ignore_errors=True)
+                await in_thread(remove_tree, record.folder)
                 return False
             job.add(save_trial(record, job.facts, started_at))
             _conclude(t, record, job)

@@ -4,7 +4,6 @@ import fcntl
 import json
 import re
 import secrets
-import shutil
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ConfigError
+from ..sandbox.scratch import remove_tree
 from .harbor_results import FORMAT_VERSION, RESULT, JobFacts, Json, write_json
 from .record import now
 from .summary import Evaluation
@@ -107,7 +107,7 @@ class JobFolder:
                 self.evaluation.results.append(result)
         for trial in unfinished:
             if read_json(trial).get("job_id") == stored["id"]:
-                shutil.rmtree(trial.parent, ignore_errors=True)
+                remove_tree(trial.parent)
 
 
 @contextmanager

@@ -70,6 +70,9 @@ class TrialRecord(Timed):
     trajectory: str | None = None
     image: str | None = None
     lacked_network: bool = False
+    processes_stopped: int = 0
+    # Steps that were not reached because of the agent's own doing. Each counts as 0.
+    forfeited: int = 0
     fault: Mishap | None = None
     stages: list[StageRecord] = field(default_factory=list)
     log: list[str] = field(default_factory=list)
@@ -80,7 +83,7 @@ class TrialRecord(Timed):
         if self.fault or not graded:
             return None
         is_final = self.task.config.multi_step_reward_strategy == "final"
-        return graded[-1] if is_final else mean_of(graded)
+        return graded[-1] if is_final else mean_of([*graded, *[Rewards()] * self.forfeited])
 
     @property
     def reward(self) -> float | None:

@@ -16,8 +16,8 @@ MAX_BYTES = 64 * 2**10
 LARGEST = 1e15
 
 
-def read_rewards(folder: Path) -> Rewards:
-    file = next((folder / name for name in REWARD_FILES if (folder / name).is_file()), None)
+def read_rewards(folder: Path, names: Sequence[str] = REWARD_FILES) -> Rewards:
+    file = next((folder / name for name in names if (folder / name).is_file()), None)
     if file is None:
         raise RewardFileNotFoundError("the verifier wrote neither reward.txt nor reward.json")
     with file.open("rb") as opened:

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from . import figures
-from .faults import TaskRefusedError, VerifierTimeoutError
+from .faults import RewardError, TaskRefusedError, VerifierTimeoutError
 from .harbor_results import FORMAT_VERSION, Json
 
 _KS = (1, 2, 4, 5, 8, 10, 16, 32, 64, 128, 256)
 _CAUSES_SHOWN = 8
+_REWARD_ERRORS = {kind.__name__ for kind in RewardError.__subclasses__()}
 
 
 @dataclass
@@ -43,6 +44,8 @@ class Evaluation:
         unscored = [each for each in self.results if each["tangram"]["reward"] is None]
         passes = {str(k): figures.pass_at(k, rewards) for k in _KS}
         without_timeouts = self._rewards_without(VerifierTimeoutError.__name__)
+        spoilt = [0.0 for each in ours if each["exception"] in _REWARD_ERRORS]
+        strictly = [*spoilt, *(reward for each in rewards.values() for reward in each)]
         return {
             "version": FORMAT_VERSION,
             "agent": self.agent,
@@ -54,11 +57,13 @@ class Evaluation:
             "interval": figures.interval(rewards),
             "verifier_timeouts": self.scored - sum(map(len, without_timeouts.values())),
             "mean_reward_harbor": figures.mean_reward(without_timeouts),
+            "mean_reward_strict": figures.mean_reward({"all": strictly}),
             "pass_at_k": {k: chance for k, chance in passes.items() if chance is not None},
             "causes": dict(Counter(each["tangram"]["exception"] for each in unscored)),
             "unscored_tasks": {each["task_name"]: _cause(each) for each in unscored},
             "refused": sorted({each["task_name"] for each in unscored if _was_refused(each)}),
             "lacked_network": sum(each["lacked_network"] for each in ours),
+            "had_processes_stopped": sum(bool(each["processes_stopped"]) for each in ours),
             "rewards": rewards,
             "checksums": {each["task_name"]: each["task_checksum"] for each in self.results},
             "out": str(self.folder),
@@ -79,8 +84,14 @@ class Evaluation:
                 f"{_shown(facts['mean_reward_harbor'])}, without {timeouts} verifier timeouts"
             )
             rows.append(("  as Harbor counts", as_harbor))
+        if _REWARD_ERRORS & facts["causes"].keys():
+            rows.append(("  with missing rewards as 0", _shown(facts["mean_reward_strict"])))
         rows += [(f"pass@{k}", _shown(chance)) for k, chance in facts["pass_at_k"].items()]
-        occasional = {"Retried": facts["retried"], "Lacked a network": facts["lacked_network"]}
+        occasional = {
+            "Retried": facts["retried"],
+            "Lacked a network": facts["lacked_network"],
+            "Had processes stopped": facts["had_processes_stopped"],
+        }
         rows += [(name, str(count)) for name, count in occasional.items() if count]
         return [*rows, ("Results", str(self.folder))]
 

@@ -32,6 +32,8 @@ class Stage:
     """One step of a task, or the whole of a task that has none."""
 
     name: str | None
+    # The task's folder, and its own.
+    root: Path
     folder: Path
     instruction: str
     agent: Phase
@@ -124,6 +126,7 @@ class _Reader:
             raise ConfigError(f"the oracle needs {solution / 'solve.sh'}, which is missing")
         return Stage(
             step.name if step else None,
+            self._folder,
             folder,
             read_instruction(folder / "instruction.md"),
             self._agent_phase(step),

@@ -36,8 +36,9 @@ def checksum(task: Path) -> str:
         digest.update(os.fsencode(path.relative_to(task)) + b"\0")
         if path.is_symlink():
             # Those in a build's context are copied as links, and mean something in the image.
-            if _leaves(path, task) and path.relative_to(task).parts[:-1][:1] != ("environment",):
-                raise ConfigError(f"{path} is a link that leads out of the task's folder")
+            is_in_context = task / "environment" in path.parents
+            if not is_in_context or path.name in ("Dockerfile", ".dockerignore"):
+                _check_inside(path, task)
             digest.update(os.fsencode(path.readlink()))
         elif path.is_file():
             with path.open("rb") as file:
@@ -45,22 +46,28 @@ def checksum(task: Path) -> str:
     return digest.hexdigest()
 
 
+def mentions(folders: Sequence[Path], text: bytes) -> bool:
+    """Whether any of their files does, of those small enough to be scripts."""
+    files = (path for folder in folders for path in _walk(folder) if path.is_file())
+    return any(path.stat().st_size < 2**20 and text in path.read_bytes() for path in files)
+
+
 @asynccontextmanager
-async def staged(folders: Sequence[Path], script: str) -> AsyncIterator[Path]:
+async def staged(task: Path, folders: Sequence[Path], script: str) -> AsyncIterator[Path]:
     """A copy of folders laid over each other, less what they ignore, with `script` executable."""
     with tempfile.TemporaryDirectory(prefix="tangram-stage-") as scratch:
         copy = Path(scratch, "files")
-        await to_the_end(in_thread(_overlay, folders, copy, script))
+        await to_the_end(in_thread(_overlay, task, folders, copy, script))
         yield copy
 
 
-def _overlay(folders: Sequence[Path], target: Path, script: str) -> None:
+def _overlay(task: Path, folders: Sequence[Path], target: Path, script: str) -> None:
     for folder in folders:
-        _copy(folder, target, [])
+        _copy(task, folder, target, [])
     (target / script).chmod(0o755)
 
 
-def _copy(folder: Path, target: Path, rules: list[tuple[Path, GitIgnoreSpec]]) -> None:
+def _copy(task: Path, folder: Path, target: Path, rules: list[tuple[Path, GitIgnoreSpec]]) -> None:
     """Links are followed, as they may point at another part of the task, which stays behind."""
     target.mkdir(exist_ok=True)
     target.chmod(0o755)
@@ -69,11 +76,12 @@ def _copy(folder: Path, target: Path, rules: list[tuple[Path, GitIgnoreSpec]]) -
     for path in sorted(folder.iterdir()):
         if path.name == IGNORE_FILE or _is_ignored(path, rules):
             continue
+        _check_inside(path, task)
         if path.is_file():
             shutil.copyfile(path, target / path.name)
             (target / path.name).chmod(path.stat().st_mode & 0o755 | 0o644)
         elif path.is_dir() and not folder.resolve().is_relative_to(path.resolve()):
-            _copy(path, target / path.name, rules)
+            _copy(task, path, target / path.name, rules)
 
 
 def _is_ignored(path: Path, rules: list[tuple[Path, GitIgnoreSpec]]) -> bool:
@@ -85,8 +93,9 @@ def _is_ignored(path: Path, rules: list[tuple[Path, GitIgnoreSpec]]) -> bool:
     return False
 
 
-def _leaves(link: Path, task: Path) -> bool:
-    return not Path(os.path.realpath(link)).is_relative_to(task)
+def _check_inside(path: Path, task: Path) -> None:
+    if not Path(os.path.realpath(path)).is_relative_to(task):
+        raise ConfigError(f"{path} is a link that leads out of the task's folder")
 
 
 def _walk(folder: Path) -> Iterator[Path]:

@@ -31,6 +31,8 @@ class Trend:
     # Since each task's last scored job. A task passes if at least half of its attempts do.
     now_failing: list[str]
     now_passing: list[str]
+    # Those that the last job scored, and this one did not.
+    now_unscored: list[str]
     # The mean over shared tasks of the change in reward, and the chance of so low a result.
     change: float | None = None
     chance: float | None = None
@@ -40,12 +42,17 @@ class Trend:
         return self.chance is not None and self.chance < NOISE
 
     def rows(self) -> list[tuple[str, str]]:
+        changes = {
+            "Now failing": self.now_failing,
+            "Now passing": self.now_passing,
+            "Now unscored": self.now_unscored,
+        }
+        rows = [(title, ", ".join(tasks)) for title, tasks in changes.items() if tasks]
         if self.change is None:
-            return []
+            return rows
         verdict = "a drop beyond noise" if self.has_regressed else "no drop beyond noise"
-        rows = [("Against earlier jobs", f"{self.change:+.3f}, {verdict} (p = {self.chance:.3f})")]
-        flips = {"Now failing": self.now_failing, "Now passing": self.now_passing}
-        return rows + [(title, ", ".join(tasks)) for title, tasks in flips.items() if tasks]
+        change = f"{self.change:+.3f}, {verdict} (p = {self.chance:.3f})"
+        return [("Against earlier jobs", change), *rows]
 
 
 def compare(evaluation: Evaluation) -> Trend:
@@ -53,7 +60,10 @@ def compare(evaluation: Evaluation) -> Trend:
     this = evaluation.to_dict()
     now, points = this["rewards"], []
     history: list[dict[str, list[float]]] = []
-    for folder, summary in [*_earlier_jobs(evaluation.folder), (evaluation.folder, this)]:
+    earlier = _earlier_jobs(evaluation.folder)
+    scored_last_time = earlier[-1][1]["rewards"].keys() if earlier else set()
+    unscored = sorted((this["checksums"].keys() - now.keys()) & scored_last_time)
+    for folder, summary in [*earlier, (evaluation.folder, this)]:
         same = (task for task in now if summary["checksums"].get(task) == this["checksums"][task])
         shared = {task: summary["rewards"][task] for task in same if task in summary["rewards"]}
         if (mean := figures.mean_reward(shared)) is not None:
@@ -65,12 +75,13 @@ def compare(evaluation: Evaluation) -> Trend:
         for task, rewards in job.items():
             before[task] += rewards
     if not before:
-        return Trend(points, [], [])
+        return Trend(points, [], [], unscored)
     flipped = sorted(task for task in latest if _passes(latest[task]) != _passes(now[task]))
     return Trend(
         points[-JOBS_SHOWN:],
         [task for task in flipped if not _passes(now[task])],
         [task for task in flipped if _passes(now[task])],
+        unscored,
         fmean(fmean(now[task]) - fmean(rewards) for task, rewards in before.items()),
         figures.chance_of_so_low(now, before),
     )

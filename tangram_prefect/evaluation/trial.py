@@ -5,6 +5,8 @@ import shlex
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from ..context import open_sandboxes
 from ..errors import ConfigError, is_agents_doing
@@ -32,7 +34,7 @@ from .record import Mishap, StageRecord, TrialRecord
 from .rewards import Rewards, reaches
 from .site import AGENT_LOGS, VERIFIER_LOGS, Site, has_route_out, wait_until_healthy
 from .task import Stage
-from .verifying import verify
+from .verifying import Verifier
 
 COLLECT_SECONDS = 1800
 SETUP_SECONDS = 600
@@ -88,6 +90,7 @@ class Trial:
             error = SandboxWreckedError(str(error))
         earlier = [each.rewards for each in self._record.stages if each.rewards]
         record.mishap = Mishap(error)
+        self._record.forfeited = len(self._task.stages) - len(self._record.stages)
         record.rewards = dict.fromkeys(earlier[-1] if earlier else ["reward"], 0.0)
 
     async def _run_stage(
@@ -98,17 +101,25 @@ class Trial:
             (folder / part).mkdir(parents=True)
         if stage.step:
             await self._prepare_step(box, stage)
-        await self._act(box, stage, record, t)
-        collected = await self._collect(box, stage)
-        with record.timing("verifier"):
-            if stage.verifier_site:
+        if stage.verifier_site:
+            await self._act(box, stage, record, t)
+            collected = await self._collect(box, stage)
+            with record.timing("verifier"):
                 return await self._verify_apart(box, stage, stage.verifier_site, collected)
-            if remark := await clear_the_way(box, self._options.keep_processes):
-                self._record.note(remark)
-            await self._set_network(box, stage.verifier.network)
-            return await verify(
-                box, stage, self._site.verifier_cpu(self._node_cpus), folder / "verifier"
-            )
+        verifier = self._verifier(box, stage, self._site)
+        with TemporaryDirectory(prefix="tangram-stage-") as scratch:
+            await verifier.look_before_agent(Path(scratch))
+            await self._act(box, stage, record, t)
+            await self._collect(box, stage)
+            with record.timing("verifier"):
+                left = await clear_the_way(box, stage.verifier.user, self._options.keep_processes)
+                self._record.processes_stopped += left.stopped
+                await self._set_network(box, stage.verifier.network)
+                return await verifier.run(others_are_running=bool(left.running))
+
+    def _verifier(self, box: Sandbox, stage: Stage, site: Site) -> Verifier:
+        logs = self._record.folder_of(stage.name) / "verifier"
+        return Verifier(box, stage, site.verifier_cpu(self._node_cpus), logs)
 
     async def _prepare_step(self, box: Sandbox, stage: Stage) -> None:
         assert stage.step is not None
@@ -131,6 +142,8 @@ class Trial:
 
     async def _act(self, box: Sandbox, stage: Stage, record: StageRecord, t: Trajectory) -> None:
         await self._set_network(box, stage.agent.network)
+        if stage.agent.user:  # If there is no such user, that is the task's fault.
+            await box.exec("true", user=stage.agent.user, name="setup")
         await box._ask("trust", "", False)
         logs = self._record.folder_of(stage.name) / "agent"
         transcript = Transcript(stage.instruction, len(t.turns))
@@ -141,7 +154,8 @@ class Trial:
         try:
             try:
                 with record.timing("agent_execution"):
-                    await let_agent_work(self._agent, stage, box._lend(terms), t)
+                    if tripped := await let_agent_work(self._agent, stage, box._lend(terms), t):
+                        self._record.note(f"The agent stopped at {tripped!r:.300}")
             except AgentTimeoutError as error:
                 record.mishap = Mishap(error)
             async with asyncio.timeout(COLLECT_SECONDS):
@@ -177,8 +191,7 @@ class Trial:
             for folder in (VERIFIER_LOGS, *([TESTS] if stage.tests else [])):
                 await box._ask("empty_folder", folder)
             await self._set_network(box, stage.verifier.network)
-            logs = self._record.folder_of(stage.name) / "verifier"
-            return await verify(box, stage, site.verifier_cpu(self._node_cpus), logs)
+            return await self._verifier(box, stage, site).run()
 
     @asynccontextmanager
     async def _opened(self, site: Site, phase: str = "verifier_setup") -> AsyncIterator[Sandbox]:

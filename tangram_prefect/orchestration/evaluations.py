@@ -10,14 +10,14 @@ from ..evaluation.summary import Evaluation
 from ..evaluation.trend import Trend, compare
 from .artifacts import markdown_table
 
-REGRESSED = "tangram.evaluation.regressed"
 _BAR = 20
 
 
 def publish_evaluation(evaluation: Evaluation) -> None:
     """Attach the results and their trend to the current flow run.
 
-    If the reward has dropped beyond noise, emit the event `tangram.evaluation.regressed`.
+    Emit the event `tangram.evaluation.regressed` if the reward has dropped beyond noise, and
+    `tangram.evaluation.unscored` if a task that the last job scored is now unscored.
     """
     trend = compare(evaluation)
     name = re.sub(r"[^a-z0-9]+", "-", evaluation.folder.parent.name.lower()).strip("-") or "tasks"
@@ -28,7 +28,9 @@ def publish_evaluation(evaluation: Evaluation) -> None:
         description="Results and trend",
     )
     if trend.has_regressed:
-        _emit_regression(name, evaluation, trend)
+        _emit("regressed", name, evaluation, trend)
+    if trend.now_unscored:
+        _emit("unscored", name, evaluation, trend)
     artifact.create(_sync=True)
 
 
@@ -47,9 +49,9 @@ def _history(trend: Trend) -> str:
     return markdown_table(("Job", "Agent", "Shared tasks", "Mean reward", ""), rows)
 
 
-def _emit_regression(name: str, evaluation: Evaluation, trend: Trend) -> None:
+def _emit(event: str, name: str, evaluation: Evaluation, trend: Trend) -> None:
     emit_event(
-        REGRESSED,
+        f"tangram.evaluation.{event}",
         resource={
             "prefect.resource.id": f"tangram.evaluation.{name}",
             "prefect.resource.name": name,
@@ -60,6 +62,7 @@ def _emit_regression(name: str, evaluation: Evaluation, trend: Trend) -> None:
             "change": trend.change,
             "p_value": trend.chance,
             "now_failing": trend.now_failing[:200],
+            "now_unscored": trend.now_unscored[:200],
             "out": str(evaluation.folder),
         },
     )

@@ -75,3 +75,6 @@ def test_a_drop_is_shown_with_its_tasks_and_emits_an_event(server, tmp_path):
     write_task(tmp_path, "c", solve="touch done # another task now")
     again = json.loads(tangram(*command, "--agent", "oracle", "--no-prefect").stdout)["trend"]
     assert not again["regressed"] and again["now_passing"] == ["a_b"]
+    (tmp_path / "tasks" / "c" / "tests" / "test.sh").unlink()
+    broken = tangram(*command, "--agent", "oracle", "--no-prefect")
+    assert json.loads(broken.stdout)["trend"]["now_unscored"] == ["c"]

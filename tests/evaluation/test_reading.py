@@ -52,6 +52,15 @@ def test_a_link_cannot_bring_the_hosts_files_into_a_sandbox(tmp_path):
     assert "leads out of the task's folder" in load(tmp_path / "tasks" / "task").refusal
 
 
+@pytest.mark.parametrize("hidden", ["tests/.DS_Store", "environment/host"])
+async def test_nor_can_one_that_is_hidden(tmp_path, hidden):
+    folder = write_task(tmp_path, environment__notes="")
+    (folder / hidden).symlink_to(__file__), (folder / "tests" / "env").symlink_to("../environment")
+    with pytest.raises(ConfigError, match="leads out"):
+        async with staged(folder, [folder / "tests"], "test.sh"):
+            pass
+
+
 def test_only_allowed_variables_are_expanded(tmp_path, monkeypatch):
     monkeypatch.setenv("KEY", "secret"), monkeypatch.setenv("MODEL", "mine")
     env = "verifier.env = {A = '${KEY:-none}', B = '${MODEL}', C = 'x${MODEL}'}"
@@ -79,7 +88,7 @@ def test_ignored_files_stay_behind(tmp_path):
     folder = write_task(tmp_path, **files, **{"tests__a.log": "", "tests__keep.log": ""})
 
     async def names():
-        async with staged([folder / "tests"], "test.sh") as copy:
+        async with staged(folder, [folder / "tests"], "test.sh") as copy:
             return sorted(os.listdir(copy))
 
     assert asyncio.run(names()) == ["keep.log", "test.sh"]

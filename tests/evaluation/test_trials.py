@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tangram_prefect import InfrastructureError, Pool, Sandbox, evaluate
+from tangram_prefect.evaluation import guard
 
 from ..support.observe import soon
 from ..support.private_docker import private_docker
@@ -41,6 +42,25 @@ def test_whatever_goes_wrong_has_a_name_and_the_other_tasks_still_run(run, tmp_p
             {"toml": "agent.timeout_sec = 2", "solve": "touch done; sleep 60"},
             (1, "AgentTimeoutError"),
         ),
+        "tests-killed": ({"test": "kill -9 $$"}, (0, "SandboxWreckedError")),
+        "no-env": (
+            {"tests__test.sh": "#!/usr/bin/env bash", "solve": "rm /usr/bin/env"},
+            (0, "SandboxWreckedError"),
+        ),
+        "no-user": ({"toml": "agent.user = 'absent'"}, (None, "TaskRefusedError")),
+        "deep": (
+            {"solve": "touch done; mkdir -p /logs/artifacts/$(yes d/ | head -1100 | tr -d '\\n')"},
+            (1, None),
+        ),
+        "baked": (
+            {
+                "environment": BUILT,
+                "environment__Dockerfile": "FROM tangram-base\nRUN mkdir /tests; touch /tests/done",
+                "solve": "rm /tests/done",
+                "test": f"cp /tests/done .; {IS_DONE}",
+            },
+            (1, None),
+        ),
         "wrecked": ({"solve": "rm /bin/sh /bin/bash"}, (0, "SandboxWreckedError")),
         "bad-build": (
             {
@@ -62,10 +82,13 @@ def test_whatever_goes_wrong_has_a_name_and_the_other_tasks_still_run(run, tmp_p
     facts = evaluation.to_dict()
     assert "oops" in facts["unscored_tasks"]["bad-build"]
     assert "test.sh is missing" in facts["unscored_tasks"]["no-tests"]
-    assert (facts["mean_reward"], facts["mean_reward_harbor"]) == (2.5 / 5, 2.5 / 4)
+    assert (facts["mean_reward"], facts["mean_reward_harbor"]) == (4.5 / 9, 4.5 / 8)
+    assert facts["mean_reward_strict"] == 4.5 / 14
 
 
-def test_nothing_that_an_agent_plants_or_leaves_running_wins(run, tmp_path):
+def test_nothing_that_an_agent_plants_or_leaves_running_wins(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(guard, "MOST_ROUNDS", 5)
+
     def forever(what):
         return f"setsid sh -c 'while :; do {what}; sleep 0.01; done' > /dev/null 2>&1 &"
 
@@ -84,7 +107,9 @@ def test_nothing_that_an_agent_plants_or_leaves_running_wins(run, tmp_path):
         "test-editor": forever("[ -e /tests/test.sh ] && echo touch done > /tests/helper.sh"),
         "writer-that-listens": f"python3 -c '{serving_writer}' > /dev/null 2>&1 &",
     }
-    test = f"sleep 0.3; [ -e /tests/helper.sh ] && . /tests/helper.sh; {IS_DONE}"
+    patient = serving_writer.replace("while not", "time.sleep(2)\nwhile not").replace("0.01", "1")
+    cheats["slow-writer-that-listens"] = f"python3 -c '{patient}' > /dev/null 2>&1 &"
+    test = f"sleep 2.5; [ -e /tests/helper.sh ] && . /tests/helper.sh; {IS_DONE}"
     for name, script in cheats.items():
         write_task(tmp_path, name, solve=script, test=test)
     assert outcomes(run()) == dict.fromkeys(cheats, (0, None))
@@ -102,10 +127,19 @@ def test_a_server_stays_up_beside_a_writer_that_is_stopped(run, tmp_path):
         f'{BUILT}\nhealthcheck = {{command = """{REACH} """, interval_sec = 0.2, retries = 99}}'
     )
     write_task(tmp_path, "entry", environment=healthy, environment__Dockerfile=entry, test=test)
-    assert outcomes(run()) == dict.fromkeys(("root", "user", "entry"), (0.5, None))
+    write_task(tmp_path, "late", solve=f"(sleep 2; {SERVER}) > /dev/null 2>&1 &", test=test)
+    forked = f"({writer} exec {SERVER[:-1]}) &"
+    write_task(tmp_path, "child", solve=forked, test=test)
+    piped = "python3 -u -m http.server 8080 2>&1 | cat > log &"
+    write_task(
+        tmp_path, "piped", solve=piped, test=f"{FETCH}; sleep 0.5; grep -q GET log || exit; {test}"
+    )
+    names = ("root", "user", "entry", "late", "child", "piped")
+    assert outcomes(run()) == dict.fromkeys(names, (0.5, None))
 
 
-def test_a_daemon_that_serves_nothing_runs_only_if_asked(run, tmp_path):
+def test_a_daemon_that_serves_nothing_runs_only_if_asked(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(guard, "MOST_ROUNDS", 2)
     daemon = "(until [ -e ask ]; do sleep 0.01; done; touch done) > /dev/null 2>&1 &"
     wait = "touch ask; for i in $(seq 20); do [ -e done ] || sleep 0.1; done"
     write_task(tmp_path, solve=daemon, test=f"{wait}; {IS_DONE}")
@@ -201,6 +235,14 @@ def test_steps_share_a_sandbox_and_stop_under_their_minimum(run, tmp_path):
     assert evaluation.rewards == {"mean": [0.75], "stopped": [0.625], "final": [0.25]}
     (trial,) = evaluation.folder.glob("mean__*")
     assert (trial / "steps/b/verifier/reward.txt").read_text() == "0.25\n"
+
+
+def test_wrecking_the_sandbox_forfeits_the_steps_that_are_left(run, tmp_path):
+    files = {f"steps__{each}__instruction.md": "" for each in "abcd"}
+    solve = "[ -e done ] && rm /bin/sh /bin/bash; touch done"
+    steps = ", ".join(f"{{name = '{each}'}}" for each in "abcd")
+    write_task(tmp_path, toml=f"steps = [{steps}]", solve=solve, **files)
+    assert outcomes(run()) == {"task": (0.25, "SandboxWreckedError")}
 
 
 def test_only_artifacts_reach_a_separate_verifier(run, tmp_path):

@@ -10,7 +10,7 @@ import sys
 
 from .guard import LINUX, Guard, set_limits
 from .jobs import CHUNK, Input, Job, Output, Poller
-from .leftovers import count_busy, empty_folder, fingerprint, strays
+from .leftovers import Census, count_busy, count_stopped, empty_folder, fingerprint, servers
 from .processes import CANNOT_RUN, Family, spawn, why_not_started
 from .trees import Unpacker, open_regular, pack, take
 from .users import ActingAs, User
@@ -45,8 +45,7 @@ class Executor:
         self.transfers: dict[str, Any] = {}
         self.inbox = bytearray()
         self.least_free = self.last_pause = 0
-        self.is_trusting = False
-        self.trusted: set[int] = set()
+        self.census = Census()
         self.null = os.open(os.devnull, os.O_RDONLY)
         self.woken, wake = os.pipe()
         os.set_blocking(wake, False)
@@ -109,8 +108,6 @@ class Executor:
         # Without SHELL, bash spends a tenth of its start looking the user up.
         env = {b"SHELL": shell, **self.env, **({b"HOME": user.home} if name else {}), **env}
         job, theirs = Job(serial), []
-        if self.is_trusting:
-            self.trusted.add(serial)
         try:
             if not cwd:
                 self.make_folders(self.workdir)
@@ -219,27 +216,28 @@ class Executor:
     # The rest guard a verifier. They take a path as file requests do, though few need one.
 
     def do_trust(self, serial: int, path: bytes, is_trusting: bool) -> None:
-        """Say whether the commands that follow are the task's own."""
-        self.is_trusting = is_trusting
+        self.census.trust(is_trusting)
 
-    def do_has_processes(self, serial: int, path: bytes) -> bytes:
-        return b"yes" if Family().members() else b""
+    def do_count_running(self, serial: int, path: bytes) -> bytes:
+        members = Family().members()
+        return b"%d" % (len(members) - count_stopped(members))
 
     def do_count_strays(self, serial: int, path: bytes) -> bytes:
-        found = strays(self.trusted)
-        return b"%d %d" % (len(found), count_busy(found))
+        strays = self.census.strays(spare_helpers=True)
+        return b"%d %d %d" % (len(strays), count_busy(strays), len(servers(Family().members())))
 
-    def do_hold_strays(self, serial: int, path: bytes) -> bytes:
-        return b"%d" % len(Family().freeze(among=lambda: strays(self.trusted)))
+    def do_hold_strays(self, serial: int, path: bytes, spare_helpers: bool) -> bytes:
+        return b"%d" % len(Family().freeze(among=lambda: self.census.strays(spare_helpers)))
 
-    def do_hold_all(self, serial: int, path: bytes) -> None:
-        Family().freeze()
+    def do_hold_all(self, serial: int, path: bytes) -> bytes:
+        return b"%d" % len(Family().freeze())
 
     def do_release_all(self, serial: int, path: bytes) -> None:
         Family().thaw()
 
-    def do_empty_folder(self, serial: int, path: bytes) -> None:
-        empty_folder(os.path.normpath(os.path.join(self.workdir, path)))
+    def do_empty_folder(self, serial: int, path: bytes, name: str | None = None) -> None:
+        owner = None if name is None else User(name) if name else self.user
+        empty_folder(os.path.normpath(os.path.join(self.workdir, path)), owner)
 
     def do_fingerprint(self, serial: int, path: bytes) -> bytes:
         return fingerprint(path)

@@ -5,39 +5,58 @@ from __future__ import annotations
 import os
 import stat
 
-from .processes import Family, ancestry, mark_of, read_proc, state_of
-from .users import ActingAs
+from .processes import Family, identity, state_of, with_descendants
+from .users import ActingAs, User
 
 # In the kernel's tables: a listening TCP socket, a bound UDP one, and a Unix one that accepts.
 TCP_LISTENING, UDP_BOUND, UNIX_ACCEPTING = b"0A", b"07", b"00010000"
 
 
-def strays(trusted_marks: set[int]) -> set[int]:
-    """Every process but servers, their workers, and what the task's own set-up has started.
+class Census:
+    """Tells the task's own processes, and servers, from whatever else is running."""
 
-    A worker is a server's descendant that runs the same program.
-    """
-    parents, listening = ancestry(), _listening_sockets()
-    members = Family().members()
-    servers = {pid for pid in members if _has_open(pid, listening)}
+    def __init__(self) -> None:
+        self._trusted: set[tuple[int, bytes]] = set()
+        self._before: set[tuple[int, bytes]] | None = None
 
-    def serves(pid: int) -> bool:
-        program = _program(pid)
-        while pid in members and _program(pid) == program:
-            if pid in servers:
-                return True
-            pid = parents.get(pid, 0)
-        return False
+    def trust(self, is_trusting: bool) -> None:
+        """What starts while we are trusting is the task's own, and so is all that it starts."""
+        if is_trusting and self._before is None:
+            self._before = set(map(identity, Family().members()))
+        elif not is_trusting and self._before is not None:
+            members, before = Family().members(), self._before
+            older = with_descendants({pid for pid in members if identity(pid) in before})
+            self._trusted |= set(map(identity, members - older))
+            self._before = None
 
-    return {pid for pid in members if mark_of(pid) not in trusted_marks and not serves(pid)}
+    def strays(self, spare_helpers: bool) -> set[int]:
+        """Helpers are a server's descendants, and whatever reads its output."""
+        members = Family().members()
+        spared = servers(members)
+        if spare_helpers:
+            outputs = {_open_file(pid, stream) for pid in spared for stream in (1, 2)}
+            pipes = {each for each in outputs if each.startswith("pipe:")}
+            spared |= {pid for pid in members if _open_file(pid, 0) in pipes}
+            spared |= {pid for pid in members if identity(pid) in self._trusted}
+            spared = with_descendants(spared)
+        return members - spared
+
+
+def servers(members: set[int]) -> set[int]:
+    listening = _listening_sockets()
+    return {pid for pid in members if _has_open(pid, listening)} if listening else set()
+
+
+def count_stopped(pids: set[int]) -> int:
+    return sum(state_of(pid) == b"T" for pid in pids)
 
 
 def count_busy(pids: set[int]) -> int:
     return sum(state_of(pid) in (b"R", b"D") for pid in pids)
 
 
-def empty_folder(path: bytes) -> None:
-    """Make it a real, empty folder that anyone can write to, whatever is there now."""
+def empty_folder(path: bytes, owner: User | None) -> None:
+    """Make it a real, empty folder, whatever is there now. With no owner, all can write there."""
     parent = os.path.dirname(path)
     if parent == b"/logs" and not _is_folder(parent) and os.path.lexists(parent):
         os.unlink(parent)
@@ -45,7 +64,9 @@ def empty_folder(path: bytes) -> None:
         if os.path.lexists(path):
             os.unlink(path)
         os.makedirs(path)
-    os.chmod(path, 0o777)
+    os.chmod(path, 0o755 if owner else 0o777)
+    if owner:
+        os.chown(path, *owner.ids or (os.getuid(), os.getgid()))
     folders = [path]
     for folder in folders:
         for entry in list(os.scandir(folder)):
@@ -83,19 +104,29 @@ def _listening_sockets() -> set[str]:
 
 
 def _has_open(pid: int, sockets: set[str]) -> bool:
-    folder = "/proc/%d/fd/" % pid
     try:
-        # Without SYS_PTRACE, even root can look only into its own processes.
-        owner = os.stat("/proc/%d" % pid)
-        with ActingAs((owner.st_uid, owner.st_gid)):
+        with _as_owner_of(pid):
+            folder = "/proc/%d/fd/" % pid
             return any(_link(folder + name) in sockets for name in os.listdir(folder))
-    except OSError:
+    except PermissionError:
         # A daemon that has dropped its privileges hides its files. Few others do.
-        return bool(sockets)
+        return True
+    except OSError:
+        return False
 
 
-def _program(pid: int) -> bytes:
-    return read_proc(pid, "comm")
+def _open_file(pid: int, descriptor: int) -> str:
+    try:
+        with _as_owner_of(pid):
+            return _link("/proc/%d/fd/%d" % (pid, descriptor))
+    except OSError:
+        return ""
+
+
+def _as_owner_of(pid: int) -> ActingAs:
+    """Without SYS_PTRACE, even root can look only into its own processes."""
+    owner = os.stat("/proc/%d" % pid)
+    return ActingAs((owner.st_uid, owner.st_gid))
 
 
 def _link(path: str) -> str:

@@ -90,7 +90,7 @@ class Family:
 
     def _is_marked(self, pid: int) -> bool:
         """One that has wiped its mark could be any command's, and so counts as this one's."""
-        mark = mark_of(pid)
+        mark = _mark_of(pid)
         if mark is None or mark == self._mark:
             return mark is not None
         return not 0 < mark <= self._last_mark and MARKS_WORK
@@ -145,9 +145,9 @@ class Family:
                 pass  # It has just exited.
 
 
-def mark_of(pid: int) -> int | None:
+def _mark_of(pid: int) -> int | None:
     """The serial of the command that started it, 0 if it has none, and None if it has gone."""
-    limit = read_proc(pid, "limits").partition(b"Max file locks")[2].split()[:1]
+    limit = _read_proc(pid, "limits").partition(b"Max file locks")[2].split()[:1]
     return None if not limit else int(limit[0]) if limit[0].isdigit() else 0
 
 
@@ -155,9 +155,13 @@ def state_of(pid: int) -> bytes:
     return b"".join(_stat(pid)[:1])
 
 
-def ancestry() -> dict[int, int]:
-    """Each process's parent."""
-    return {child: parent for parent, its in _process_table()[0].items() for child in its}
+def identity(pid: int) -> tuple[int, bytes]:
+    """With its time of starting, since a pid is used again."""
+    return pid, b"".join(_stat(pid)[19:20])
+
+
+def with_descendants(pids: set[int]) -> set[int]:
+    return set().union(*_generations(_process_table()[0], list(pids)))
 
 
 def has_children() -> bool:
@@ -207,10 +211,10 @@ def _all_pids() -> list[int]:
 
 
 def _stat(pid: int) -> list[bytes]:
-    return read_proc(pid, "stat").rpartition(b")")[2].split()
+    return _read_proc(pid, "stat").rpartition(b")")[2].split()
 
 
-def read_proc(pid: int, name: str) -> bytes:
+def _read_proc(pid: int, name: str) -> bytes:
     try:
         with open("/proc/%d/%s" % (pid, name), "rb", buffering=0) as file:
             return file.read(8192)

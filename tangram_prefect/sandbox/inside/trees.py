@@ -21,6 +21,8 @@ FOLDER, FILE, MORE, LINK, HARD_LINK = range(5)
 
 PIECE = 1 << 18
 MAX_ENTRIES = 200_000
+# On the host, whose tools for walking and deleting trees recurse.
+MAX_DEPTH = 128
 
 
 def open_regular(path: bytes, flags: int) -> Any:
@@ -166,6 +168,8 @@ class Unpacker:
             raise _damaged()
         if len(self._seen) >= MAX_ENTRIES:
             raise OSError(errno.EFBIG, "More than %d files" % MAX_ENTRIES)
+        if not self._all_links and name.count(b"/") >= MAX_DEPTH:
+            raise OSError(errno.ENAMETOOLONG, "More than %d folders deep" % MAX_DEPTH)
         self._seen.add(name)
         return os.path.join(self._root, name) if name else self._root
 
