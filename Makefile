@@ -5,13 +5,16 @@ INSTALLED := $(VENV)/.installed
 # The demo does without the tests' packages, of which torch alone can be gigabytes.
 CORE := $(VENV)/.installed-core
 
-.PHONY: demo test harbor lint bench soak guest
+.PHONY: demo test slow harbor lint bench soak guest
 
 demo: $(CORE)
 	$(BIN)/tangram demo
 
 test: $(INSTALLED)
 	$(BIN)/pytest $(ARGS)
+
+slow: $(INSTALLED)
+	$(BIN)/pytest -m slow
 
 # Harbor needs Python 3.12, so it has an environment of its own. Its tests skip without that.
 HARBOR_PYTHON ?= python3.12

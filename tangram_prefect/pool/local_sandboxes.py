@@ -36,8 +36,11 @@ class LocalSandboxes:
             async with self._starts:
                 stage("boot")
                 session = self.sessions[sandbox] = await self._backends.start(sandbox, spec, source)
-        finally:
+        except BaseException:
             await to_the_end(source.release())
+            raise
+        # The session has retained it, so this does not wait, and no other start gets in first.
+        await source.release()
         entrypoint = tuple(source.config.get("Entrypoint") or ())
         return Started(source.backend, source.image, session.enclosure.workdir, entrypoint)
 

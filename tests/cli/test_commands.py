@@ -32,6 +32,9 @@ def as_json(*arguments, **options):
 
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize(("agent", "reward"), [("oracle", 1), ("nop", 0)])
+@pytest.mark.parametrize(
+    "isolating", ["bubblewrap", pytest.param("docker", marks=pytest.mark.slow)], indirect=True
+)
 def test_all_of_humaneval(isolating, agent, reward):
     tasks = shared_data("HumanEval.jsonl.gz")
     result = as_json("step", tasks, "--agent", agent, "--backend", isolating, "--no-prefect")
@@ -96,13 +99,13 @@ def test_an_interrupted_step_keeps_finished_work_and_leaves_nothing(server, tmp_
         (["dance"], "dance"),
     ],
 )
-def test_a_mistake_is_explained_in_a_line_or_two(arguments, message):
+def test_a_mistake_is_explained_in_a_line_or_two(own_home, arguments, message):
     done = tangram(*arguments, "--json")
     assert done.returncode != 0 and message in json.loads(done.stdout)["error"]
     assert message in done.stderr and len(done.stderr.splitlines()) <= 2
 
 
-def test_a_missing_image_or_server_is_explained():
+def test_a_missing_image_or_server_is_explained(own_home):
     need_backend("docker")
     done = tangram("step", "sample", "--agent", "nop", "--image", "127.0.0.1:1/absent")
     assert done.returncode == 1 and "image '127.0.0.1:1/absent'" in done.stderr

@@ -36,7 +36,9 @@ def test_the_examples_are_sound_and_a_task_that_is_not_is_named(tmp_path):
     assert unsound.returncode == 1 and json.loads(unsound.stdout)["unsound"] == ["free", "unsolved"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL]
+)
 def test_resume_keeps_finished_trials_and_runs_the_rest(tmp_path, number):
     write_task(tmp_path, "quick"), write_task(tmp_path, "slow")
     (tmp_path / "agent.py").write_text(AGENT)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tangram_prefect import ConfigError, Pool
 from tangram_prefect.managers.machine import allowed_cores, numa_domains
-from tangram_prefect.pool.config import PoolConfig
+from tangram_prefect.pool.block_files import read_block_file
 from tangram_prefect.pool.lookup import resolve_pool
 
 from ..support.needs import ROOT
@@ -69,7 +69,7 @@ def test_a_bad_pool_file_names_the_file_line_and_field(file, text, message):
 def test_any_pool_file_loads_or_is_refused_cleanly(file, pieces):
     file.write_text("".join(pieces))
     try:
-        assert PoolConfig.from_file(file).version == 1
+        assert read_block_file(file).pool_config().version == 1
     except ConfigError as error:
         assert str(file) in str(error)
 

@@ -59,7 +59,11 @@ def test_the_baselines_match_a_separate_simulator(scheduler):
 
 @pytest.mark.parametrize(
     ("trajectories", "best_act", "margin", "best_step"),
-    [(64, 3.36, 0, 1321), (256, 5.45, 0.07, 1392), (1280, 36.05, 0.07, 2581)],
+    [
+        (64, 3.36, 0, 1321),
+        (256, 5.45, 0.07, 1392),
+        pytest.param(1280, 36.05, 0.07, 2581, marks=pytest.mark.slow),
+    ],
 )
 def test_adaptive_beats_the_best_baseline(trajectories, best_act, margin, best_step):
     ours = simulate(coding(trajectories), Setup(64))
