@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.evaluation.tasks import READY, write_task
+from tests.evaluation.tasks import write_task
 from tests.support.harbor import OURS, harbor_run
 from tests.support.needs import ROOT
 
@@ -21,7 +21,7 @@ TRIALS = 100
 
 
 def _write_tasks(folder: Path) -> Path:
-    environment = READY.replace("256", "128") + "\ncpus = 1"
+    environment = "docker_image = 'tangram-base'\nmemory_mb = 128\ncpus = 1"
     for number in range(TRIALS):
         files = {"instruction.md": str(number), "environment__.keep": ""}
         write_task(folder, f"t{number:03}", environment=environment, **files)
@@ -41,10 +41,10 @@ def ours(scheduler: str, concurrency: int) -> list:
         return [time.perf_counter() - start, {task: r for task, (r,) in done.rewards.items()}]
 
 
-def harbors(*options: str) -> list:
+def harbors(at_once: int, *options: str) -> list:
     with tempfile.TemporaryDirectory() as folder:
         tasks, start = _write_tasks(Path(folder)), time.perf_counter()
-        agent = ("-a", "benchmarks.thinker_for_harbor:Thinker", "-n", TRIALS)
+        agent = ("-a", "benchmarks.thinker_for_harbor:Thinker", "-n", at_once)
         results = harbor_run(tasks, Path(folder, "jobs"), *agent, *options, PYTHONPATH=str(ROOT))
         scored = (each for each in results if each["reward_valid"])
         rewards = {
@@ -58,10 +58,11 @@ if __name__ == "__main__":
         "tangram eval, all at once": (ours, "adaptive", TRIALS),
         "tangram eval, reserve-1": (ours, "reserve-1", TRIALS),
         "tangram eval, one at a time": (ours, "adaptive", 1),
-        "Harbor on our environment": (harbors, "--env", OURS),
+        "Harbor on our environment": (harbors, TRIALS, "--env", OURS),
     }
     if subprocess.run(["docker", "compose", "version"], capture_output=True).returncode == 0:
-        cases["Harbor on its Docker environment"] = (harbors,)
+        # It makes a network for each trial, and Docker has addresses for 31.
+        cases["Harbor on its Docker environment"] = (harbors, 28)
     first = None
     for title, case in cases.items():
         seconds, rewards = measure(*case)
