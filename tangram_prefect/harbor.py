@@ -23,7 +23,7 @@ from .evaluation.faults import RewardError, RuntimeRequestError
 from .evaluation.guard import TESTS
 from .evaluation.options import Options
 from .evaluation.rewards import headline, read_rewards
-from .evaluation.site import VERIFIER_LOGS, Site, cpus_of_largest_node
+from .evaluation.site import VERIFIER_LOGS, Site, widest_grant
 from .evaluation.task_toml import Environment
 from .pool.door import Door, Verdict
 from .pool.lookup import current_door
@@ -81,7 +81,7 @@ class TangramEnvironment(BaseEnvironment):  # type: ignore[misc]
         with self._as_this_trial():
             self._door = current_door()
             self._door.begin_trajectory(self._origin)
-            self._verifier_cpu = site.verifier_cpu(await cpus_of_largest_node())
+            self._verifier_cpu = site.verifier_cpu(await widest_grant())
             box = await site.start(await site.image(force_build))
         self._box = box._lend(site.agents_terms(None))
 

@@ -24,7 +24,7 @@ from .harbor_results import AgentInfo, JobFacts, save_trial, trial_config, write
 from .job_folder import CONFIG, JobFolder, open_job
 from .options import Options
 from .record import Mishap, TrialRecord, now
-from .site import cpus_of_largest_node
+from .site import widest_grant
 from .summary import Evaluation
 from .task import HarborTask, find_tasks, load_task
 from .trial import Trial
@@ -143,7 +143,7 @@ class _Run:
         self._saved_at = 0.0
 
     async def all_trials(self) -> None:
-        self._node_cpus = await cpus_of_largest_node()
+        self._widest = await widest_grant()
         self._note_progress()
         queue, at_once = iter(self._to_do), min(self._options.concurrency, len(self._to_do))
         workers = [asyncio.ensure_future(self._work_through(queue)) for _ in range(at_once)]
@@ -173,9 +173,7 @@ class _Run:
         )
         async with scope as t:
             record.trajectory = t.id
-            await Trial(record, self._agents, job.facts.agent, self._options, self._node_cpus).run(
-                t
-            )
+            await Trial(record, self._agents, job.facts.agent, self._options, self._widest).run(t)
             # A fault that the agent's code swallowed, or one that it reported itself.
             if not record.fault and (cause := next(iter(scope._faults), t.cause)):
                 record.fault = Mishap(RuntimeRequestError(cause))

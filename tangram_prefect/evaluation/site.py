@@ -61,9 +61,9 @@ class Site:
     def agents_terms(self, user: str | None) -> Terms:
         return Terms(user, Elastic(1, self.cpus or MOST_CPUS), self.cpus)
 
-    def verifier_cpu(self, node_cpus: int) -> int | Elastic:
+    def verifier_cpu(self, widest: int) -> int | Elastic:
         """All that the task declares, since its timeout was chosen for that many."""
-        return min(self.cpus, node_cpus) if self.cpus else Elastic(1, MOST_CPUS)
+        return min(self.cpus, widest) if self.cpus else Elastic(1, MOST_CPUS)
 
     def check(self) -> None:
         """Raise now what would fail every start."""
@@ -168,8 +168,10 @@ async def has_route_out(box: Sandbox) -> bool:
     return False
 
 
-async def cpus_of_largest_node() -> int:
-    nodes = (await current_door().describe())["nodes"]
-    if not nodes:
+async def widest_grant() -> int:
+    """The most cores that one command can have."""
+    pool = await current_door().describe()
+    if not pool["nodes"]:
         raise InfrastructureError("every node has left the pool")
-    return int(max(node["cpus"] for node in nodes))
+    kind, _, reserved = pool["scheduler"].partition("-")
+    return int(reserved if kind == "reserve" else max(node["cpus"] for node in pool["nodes"]))

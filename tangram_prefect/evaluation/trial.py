@@ -47,11 +47,11 @@ class Trial:
         agents: AgentFactory,
         about: AgentInfo,
         options: Options,
-        node_cpus: int,
+        widest: int,
     ) -> None:
         self._record, self._task = record, record.task
         self._agents, self._about = agents, about
-        self._options, self._node_cpus = options, node_cpus
+        self._options, self._widest = options, widest
 
     async def run(self, t: Trajectory) -> None:
         """Whatever goes wrong is put in the record, and only a cancellation is raised."""
@@ -119,7 +119,7 @@ class Trial:
 
     def _verifier(self, box: Sandbox, stage: Stage, site: Site) -> Verifier:
         logs = self._record.folder_of(stage.name) / "verifier"
-        return Verifier(box, stage, site.verifier_cpu(self._node_cpus), logs)
+        return Verifier(box, stage, site.verifier_cpu(self._widest), logs)
 
     async def _prepare_step(self, box: Sandbox, stage: Stage) -> None:
         assert stage.step is not None

@@ -1,6 +1,5 @@
 """A pool in this process: the door with no socket behind it."""
 
-import asyncio
 from collections.abc import Callable, Coroutine
 from contextvars import Context
 from dataclasses import replace
@@ -8,11 +7,10 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ..context import new_id
-from ..errors import InfrastructureError, RefusedError
+from ..errors import RefusedError
 from ..loops import LoopThread, gather_all
 from ..managers.gpu.device import Restore
 from ..managers.worker_wire import Call, CallResult, LogLine
-from ..notices import logger
 from ..sandbox.messages import Command, ExecResult, Recipe, SandboxInfo, SandboxSpec
 from ..scheduling.events import (
     ApiDeclared,
@@ -33,10 +31,11 @@ from .dispatcher import Dispatcher
 from .door import Outcome, Usage, Verdict
 from .errand import Errand
 from .keeper import Keeper
-from .node import Fleet, Node, NodeNews
+from .node import Fleet, NodeNews
 from .outcomes import outcome_of
 from .profile_file import ProfileFile
 from .recorder import Recorder
+from .roster import Roster
 from .spares import Spares
 from .status import StatusSocket, describe_nodes, describe_pool
 from .ticket import Ticket
@@ -60,25 +59,24 @@ class LocalPool:
         self.recorder, self._learnt = recorder, learnt
         self.list_clients: Callable[[], list[dict[str, Any]]] = list
         self.thread = LoopThread("tangram-pool")
-        self._nodes: dict[str, Node] = {}
+        self._nodes = nodes = Roster()
         try:
-            nodes = self.thread.block_on(fleet.open(NodeNews(self._on_restore, self._tell)))
-            self._nodes.update((node.spec.name, node) for node in nodes)
-            scheduler = make_scheduler([node.spec for node in nodes])
+            self.thread.block_on(nodes.open(fleet, NodeNews(self._on_restore, self._tell)))
+            scheduler = make_scheduler([node.spec for node in nodes.values()])
         except BaseException:
-            self.thread.stop(last_words=self._close_nodes)
+            self.thread.stop(last_words=self._nodes.close)
             raise
         self._dispatcher = Dispatcher(scheduler, self._nodes, recorder, self.thread.loop)
         self.began = self._dispatcher.began
         self.release = self._dispatcher.finish
-        self._keeper = Keeper(self._node_named, self._dispatcher, recorder)
+        self._keeper = Keeper(self._nodes.named, self._dispatcher, recorder)
         self._spares = Spares(self._keeper, self._dispatcher, self.thread.spawn)
         self._dispatcher.on_memory_wait = self._spares.make_room
         self._dispatcher.on_prefetch = self._prefetch_service
         self._status = StatusSocket(self.survey)
         self.thread.block_on(self._status.open())
         self.thread.call(
-            self.thread.spawn, fleet.follow(self._add_node, self._drop_node), Context()
+            self.thread.spawn, nodes.follow(fleet, self._on_change_of_nodes), Context()
         )
 
     @property
@@ -90,7 +88,7 @@ class LocalPool:
         await decided
         grant = ticket.grant
         assert grant is not None
-        if grant.devices and (node := self._node_named(grant.node)).spec.services:
+        if grant.devices and (node := self._nodes.named(grant.node)).spec.services:
             await self._hand_over(partial(node.prepare_devices, grant))
         return grant
 
@@ -101,7 +99,7 @@ class LocalPool:
         if not ((ticket := self._dispatcher.tickets.get(action_id)) and (grant := ticket.grant)):
             raise RefusedError("the action that held this service has ended")
         return await self._hand_over(
-            partial(self._node_named(grant.node).run_service, ticket, items)
+            partial(self._nodes.named(grant.node).run_service, ticket, items)
         )
 
     def call(
@@ -159,16 +157,13 @@ class LocalPool:
         return await self._hand_over(partial(self._spares.keep, request, spec, count))
 
     async def prefetch(self, spec: SandboxSpec) -> None:
-        async def work() -> None:
-            await gather_all(node.sandboxes.prefetch(spec) for node in self._nodes.values())
-
-        await self._hand_over(work)
+        await self._hand_over(partial(self._nodes.prefetch, spec))
 
     async def has_image(self, name: str) -> bool:
-        return not await self._hand_over(partial(self._nodes_without, name))
+        return not await self._hand_over(partial(self._nodes.lacking, name))
 
     async def build_image(self, request: Request, recipe: Recipe) -> None:
-        nodes = await self._hand_over(partial(self._nodes_without, recipe.tag))
+        nodes = await self._hand_over(partial(self._nodes.lacking, recipe.tag))
         requests = (replace(request, id=new_id(), node=node) for node in nodes)
         await gather_all(self._schedule(each, "build", recipe) for each in requests)
 
@@ -192,7 +187,7 @@ class LocalPool:
     async def dismiss(self, client: str) -> None:
         """Drop what is kept for a client that has gone. On the pool's loop."""
         await self._spares.dismiss(client)
-        await asyncio.gather(*(node.dismiss_workers(client) for node in self._nodes.values()))
+        await self._nodes.dismiss_workers(client)
         self._tell(ClientLeft(client))
 
     def survey(self) -> dict[str, Any]:
@@ -221,10 +216,7 @@ class LocalPool:
     async def _shut_down(self) -> None:
         self._status.close()
         await self._keeper.close_all()
-        await self._close_nodes()
-
-    async def _close_nodes(self) -> None:
-        await asyncio.gather(*(node.close() for node in self._nodes.values()))
+        await self._nodes.close()
 
     def _on_restore(self, node: str, restore: Restore) -> None:
         self.recorder.restore(node, restore)
@@ -234,25 +226,9 @@ class LocalPool:
     def _tell(self, event: Event) -> None:
         self._dispatcher.tell(event)
 
-    def _add_node(self, node: Node) -> None:
-        self._nodes[node.spec.name] = node
-        self._tell(NodeJoined(node.spec))
+    def _on_change_of_nodes(self, change: NodeJoined | NodeLeft) -> None:
+        self._tell(change)
         self._spares.refill()
-
-    def _drop_node(self, node: Node) -> None:
-        logger.warning("The node %s has left the pool, and its work is lost.", node.spec.name)
-        self._tell(NodeLeft(node.spec.name))
-        del self._nodes[node.spec.name]
-
-    def _node_named(self, name: str) -> Node:
-        if (node := self._nodes.get(name)) is None:
-            raise InfrastructureError(f"the node {name} has left the pool")
-        return node
-
-    async def _nodes_without(self, image: str) -> list[str]:
-        nodes = dict(self._nodes)
-        found = await gather_all(node.sandboxes.has_image(image) for node in nodes.values())
-        return [name for name, has_it in zip(nodes, found, strict=True) if not has_it]
 
     def _prefetch_service(self, order: Prefetch) -> None:
         if (node := self._nodes.get(order.node)) and not self.thread.stopping:
@@ -287,7 +263,7 @@ class LocalPool:
         async def carry_out() -> Any:
             assert ticket.grant is not None
             try:
-                method = getattr(self._node_named(ticket.grant.node), work)
+                method = getattr(self._nodes.named(ticket.grant.node), work)
                 result, outcome = await method(ticket, partial(self.began, action_id), *arguments)
             except BaseException as error:
                 self.release(action_id, outcome_of(error))

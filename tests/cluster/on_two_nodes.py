@@ -137,7 +137,7 @@ async def test_a_service_is_loaded_on_each_node(cluster, rows):
 
 
 def test_a_served_pool_can_span_the_cluster(cluster):
-    with served_pool("--ray", cluster.address) as served:
+    with served_pool("--ray", "auto") as served:
         step = ("step", "sample", "--agent", "oracle", "--no-prefect", "--json")
         assert json.loads(tangram(*step, "--pool", served.address).stdout)["mean_reward"] == 1
         assert len(served.status()["nodes"]) == 2

@@ -3,12 +3,14 @@
 import json
 import signal
 import subprocess
+from contextlib import nullcontext
 
 import httpx
 import pytest
 
 from ..support.needs import need_backend
 from ..support.observe import TANGRAM, containers_of, eventually, tangram
+from ..support.served import served_pool
 from .tasks import ALIAS, EXAMPLES, write_task
 
 AGENT = """
@@ -34,6 +36,17 @@ def test_the_examples_are_sound_and_a_task_that_is_not_is_named(tmp_path):
     write_task(tmp_path, "unsolved", solve="true")
     unsound = tangram("eval", tmp_path / "tasks", "--check", "--json")
     assert unsound.returncode == 1 and json.loads(unsound.stdout)["unsound"] == ["free", "unsolved"]
+
+
+@pytest.mark.parametrize("place", ["bubblewrap", "reserve-1", "served"])
+def test_the_parallel_example_on_other_pools_and_backends(place):
+    command = ("eval", EXAMPLES / "fix-primes", "--agent", "oracle", "--image-alias", ALIAS)
+    with served_pool() if place == "served" else nullcontext() as served:
+        option = {"bubblewrap": "--backend", "reserve-1": "--scheduler", "served": "--pool"}[place]
+        done = tangram(
+            *command, option, served.address if served else place, "--no-prefect", "--json"
+        )
+    assert json.loads(done.stdout)["mean_reward"] == 1, done.stderr
 
 
 @pytest.mark.parametrize(
