@@ -31,7 +31,9 @@ def as_json(*arguments, **options):
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize(("agent", "reward"), [("oracle", 1), ("nop", 0)])
+@pytest.mark.parametrize(
+    ("agent", "reward"), [("oracle", 1), pytest.param("nop", 0, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize(
     "isolating", ["bubblewrap", pytest.param("docker", marks=pytest.mark.slow)], indirect=True
 )

@@ -12,6 +12,7 @@ from tangram_prefect.orchestration.server_settings import BATCHING
 from ..support.needs import ROOT
 
 STEP = """
+import sys
 from prefect import flow
 from tangram_prefect import TangramTaskRunner, action
 
@@ -19,24 +20,25 @@ from tangram_prefect import TangramTaskRunner, action
 async def noop(index): pass
 
 @flow(task_runner=TangramTaskRunner())
-def step(): noop.map(range(2000)).wait()
+def step(): noop.map(range(int(sys.argv[1]))).wait()
 
 step()
 """
 
 
 @pytest.mark.timeout(600)
-def test_2000_tracked_actions_leave_2000_task_runs_on_the_temporary_server(tmp_path):
+@pytest.mark.parametrize("count", [400, pytest.param(2000, marks=pytest.mark.slow)])
+def test_every_tracked_action_leaves_a_task_run_on_the_temporary_server(tmp_path, count):
     env = {k: v for k, v in os.environ.items() if k not in ("PREFECT_API_URL", *BATCHING)}
     env.update(
         PREFECT_HOME=str(tmp_path),
         PREFECT_SERVER_EPHEMERAL_ENABLED="true",
         PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS="180",
     )
-    subprocess.run([sys.executable, "-c", STEP], env=env, check=True)
+    subprocess.run([sys.executable, "-c", STEP, str(count)], env=env, check=True)
     with sqlite3.connect(tmp_path / "prefect.db") as database:
         states = database.execute("SELECT state_type, count(*) FROM task_run GROUP BY 1").fetchall()
-    assert states == [("COMPLETED", 2000)]
+    assert states == [("COMPLETED", count)]
 
 
 def test_a_server_that_is_behind_is_reported_once_with_the_cure(server, caplog):

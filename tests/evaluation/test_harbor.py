@@ -117,7 +117,7 @@ def test_harbors_models_load_our_results(run, tmp_path):
     assert chat == {"completed": 4, "valid": valid, "steps": [3, 3, 3]}
 
 
-@pytest.mark.parametrize("agent", ["oracle", "nop"])
+@pytest.mark.parametrize("agent", ["oracle", pytest.param("nop", marks=pytest.mark.slow)])
 def test_harbor_on_our_environment_scores_the_examples_as_we_do(run, tmp_path, rows, agent):
     options = ("-a", agent, "-n", 6, "--env", OURS, "--ek", f"image_alias={ALIAS}")
     theirs = harbor_run(EXAMPLES, tmp_path / "harbor", *options)
