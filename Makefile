@@ -21,7 +21,7 @@ HARBOR_PYTHON ?= python3.12
 harbor: .venv-harbor/.installed
 .venv-harbor/.installed: pyproject.toml
 	$(HARBOR_PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --no-compile --editable '.[harbor]'
+	$(@D)/bin/python -m pip install --quiet $(PIP_FLAGS) --editable '.[harbor]'
 	touch $@
 
 lint: $(INSTALLED)
@@ -50,5 +50,5 @@ $(INSTALLED): EXTRAS := [dev]
 $(CORE) $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed; name one with PYTHON=")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --no-compile --editable '.$(EXTRAS)'
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --editable '.$(EXTRAS)'
 	touch $@
