@@ -4,6 +4,7 @@ from .soak import soak
 from .support.needs import need_backend
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_a_short_soak(monkeypatch):
     need_backend("bubblewrap")

@@ -59,6 +59,7 @@ def test_a_step_is_a_flow_run_with_a_summary_artifact(server, tmp_path):
     assert as_json("sql", sql) == {"rows": [{"n": result["actions"]}]}
 
 
+@pytest.mark.slow
 def test_a_step_needs_no_prefect_server(tmp_path):
     env = {**os.environ, "PREFECT_HOME": str(tmp_path)}
     del env["PREFECT_API_URL"]

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.timeout(600)
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_batched_outputs_equal_what_transformers_gives_for_each_alone():
     from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 

@@ -49,3 +49,12 @@ def kind(request):
 def box(pool, kind):
     with Sandbox(**kind, memory="128MiB", max_output="64KiB", max_transfer="8MiB") as box:
         yield box
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """An image with no Python changes how commands start, so only their tests must try one."""
+    for item in items:
+        kind = getattr(item, "callspec", None) and item.callspec.params.get("kind")
+        if kind == "docker-busybox" and item.path.name != "test_commands.py":
+            item.add_marker(pytest.mark.slow)

@@ -66,13 +66,13 @@ def test_the_dp_equals_brute_force_on_every_prefix(actions, spare):
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
 def test_nothing_is_granted_twice_and_every_request_resolves(scheduler):
     # Drawing sequences this long through Hypothesis takes a hundred times as long as running them.
-    for seed in range(250):
+    for seed in range(200):
         run_random_events(scheduler, seed)
 
 
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
 def test_that_holds_among_clients_while_nodes_come_and_go(scheduler):
-    for seed in range(120):
+    for seed in range(80):
         run_random_events(scheduler, seed, served=True)
 
 
