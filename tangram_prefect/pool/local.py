@@ -112,6 +112,7 @@ class LocalPool:
 
     async def open_sandbox(self, request: Request, spec: SandboxSpec) -> SandboxInfo:
         async def work() -> SandboxInfo:
+            await self._nodes.wait_for_any()
             await self._keeper.open(request, spec, self._spares.take(request, spec))
             return self._keeper.describe(request.id)
 

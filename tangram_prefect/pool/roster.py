@@ -1,6 +1,7 @@
 """A pool's nodes as they are now, and what is asked of all of them. On the pool's loop."""
 
 import asyncio
+import time
 from collections.abc import Callable
 
 from ..errors import InfrastructureError
@@ -9,6 +10,8 @@ from ..notices import logger
 from ..sandbox.messages import SandboxSpec
 from ..scheduling.events import NodeJoined, NodeLeft
 from .node import Fleet, Node, NodeNews
+
+REPLACEMENT_SECONDS = 60
 
 
 class Roster(dict[str, Node]):
@@ -28,6 +31,12 @@ class Roster(dict[str, Node]):
             del self[node.spec.name]
 
         await fleet.follow(add, drop)
+
+    async def wait_for_any(self) -> None:
+        """For a while, as a cluster's last node may be about to be replaced."""
+        deadline = time.monotonic() + REPLACEMENT_SECONDS
+        while not self and time.monotonic() < deadline:
+            await asyncio.sleep(0.25)
 
     def named(self, name: str) -> Node:
         if (node := self.get(name)) is None:

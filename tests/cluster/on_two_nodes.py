@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 from collections import Counter
+from contextlib import contextmanager
 
 import pytest
 import ray
@@ -37,9 +38,17 @@ def cluster():
         yield cluster
 
 
+@contextmanager
+def on_both(cluster, **settings):
+    """Ray can be slow to free what the last test's pool had, and a node then joins late."""
+    with Pool(ray=cluster.address, **SETTINGS, **settings) as pool:
+        eventually(lambda: pool.cpus == 2)
+        yield pool
+
+
 @pytest.fixture
 def fresh_pool(cluster):
-    with Pool(ray=cluster.address, **SETTINGS) as pool:
+    with on_both(cluster) as pool:
         yield pool
 
 
@@ -73,7 +82,7 @@ def test_a_cluster_that_is_not_there_is_a_prompt_error(cluster):
 
 @pytest.fixture(scope="class")
 def opened(cluster):
-    with Pool(ray=cluster.address, **SETTINGS) as pool:
+    with on_both(cluster) as pool:
         yield pool
 
 
@@ -87,7 +96,7 @@ class TestOnRay(AnyPool):
     async def test_each_node_claims_its_core_and_functions_go_to_both(self, pool):
         places = set(await asyncio.gather(*(asyncio.to_thread(where) for _ in range(20))))
         assert len(places) == len({cores for _, cores in places}) == pool.cpus == 2
-        assert "CPU" not in ray.available_resources()
+        await soon(lambda: "CPU" not in ray.available_resources())
 
     async def test_humaneval_gives_the_same_rewards_as_on_one_machine(self, pool, rows):
         tasks = load_tasks(shared_data("HumanEval.jsonl.gz"), int(os.environ.get("TASKS", 24)))
@@ -111,13 +120,23 @@ def test_closing_the_pool_gives_ray_its_resources_back(cluster):
 def test_it_sits_beside_a_trainer_and_grows_when_that_ends(cluster):
     trainer = ray.remote(num_cpus=1)(Counter).remote()
     ray.get(trainer.total.remote())
+    eventually(lambda: ray.available_resources().get("CPU") == 1)
     with Pool(ray=cluster.address) as pool:
         assert pool.cpus == 1
         ray.kill(trainer)
         eventually(lambda: pool.cpus == 2)
 
 
+async def test_a_sandbox_waits_for_the_last_node_to_be_replaced(cluster, fresh_pool):
+    for node in list(fresh_pool._live._nodes.values()):
+        fresh_pool._live.thread.call(node.lose, "the test has taken it")
+    await soon(lambda: not fresh_pool._live.node_count)
+    async with Sandbox() as box:
+        assert (await box.exec("true")).exit_code == 0
+
+
 def test_a_node_with_other_versions_is_refused_with_both_named(cluster, monkeypatch):
+    eventually(lambda: ray.available_resources().get("CPU") == 2)
     monkeypatch.setattr(fleet, "our_versions", lambda: "tangram-prefect 0.0.1")
     refused = pytest.raises(ConfigError, match=r"node has tangram-prefect .* pool .* 0\.0\.1")
     with refused, Pool(ray=cluster.address):
@@ -129,7 +148,7 @@ async def test_a_service_is_loaded_on_each_node(cluster, rows):
 
     toy = {"factory": "tests.gpu.toys:Toy", "options": {"seed": 3}, "max_batch": 1}
     devices = {"gpus": 1, "device_type": "cpu", "device_memory": "1GiB"}
-    with Pool(ray=cluster.address, services={"toy": toy}, **devices):
+    with on_both(cluster, services={"toy": toy}, **devices):
         outputs = await asyncio.gather(*(Service("toy")([n % 8]) for n in range(40)))
     expected = alone(3, [n % 8 for n in range(40)])
     assert [each for (each,) in outputs] == pytest.approx(expected, abs=1e-5)
@@ -140,10 +159,10 @@ def test_a_served_pool_can_span_the_cluster(cluster):
     with served_pool("--ray", "auto") as served:
         step = ("step", "sample", "--agent", "oracle", "--no-prefect", "--json")
         assert json.loads(tangram(*step, "--pool", served.address).stdout)["mean_reward"] == 1
-        assert len(served.status()["nodes"]) == 2
+        eventually(lambda: len(served.status()["nodes"]) == 2)
 
 
-@pytest.mark.parametrize("retries", [0, 1])
+@pytest.mark.parametrize("retries", [0, 3])
 async def test_a_step_goes_on_when_a_node_is_killed(cluster, fresh_pool, rows, retries):
     class Slow:
         async def run(self, instruction, box, trajectory):

@@ -53,8 +53,9 @@ def box(pool, kind):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """An image with no Python changes how commands start, so only their tests must try one."""
+    """CI tries the two further kinds of image only where they differ most from the others."""
+    in_ci = {"docker-busybox": ("commands",), "bubblewrap-image": ("commands", "state")}
     for item in items:
         kind = getattr(item, "callspec", None) and item.callspec.params.get("kind")
-        if kind == "docker-busybox" and item.path.name != "test_commands.py":
+        if kind in in_ci and item.path.stem.removeprefix("test_") not in in_ci[kind]:
             item.add_marker(pytest.mark.slow)
