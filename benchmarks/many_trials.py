@@ -28,7 +28,7 @@ def _write_tasks(folder: Path) -> Path:
     return folder / "tasks"
 
 
-def ours(scheduler: str, concurrency: int) -> list:
+def ours(scheduler: str, concurrency: int, backend: str = "docker") -> list:
     from tangram_prefect import Pool, evaluate
 
     class Thinker:
@@ -37,7 +37,9 @@ def ours(scheduler: str, concurrency: int) -> list:
 
     with tempfile.TemporaryDirectory() as folder, Pool(cpus=2, scheduler=scheduler):
         tasks, start = _write_tasks(Path(folder)), time.perf_counter()
-        done = asyncio.run(evaluate(tasks, agent=Thinker, concurrency=concurrency, retries=0))
+        done = asyncio.run(
+            evaluate(tasks, agent=Thinker, concurrency=concurrency, retries=0, backend=backend)
+        )
         return [time.perf_counter() - start, {task: r for task, (r,) in done.rewards.items()}]
 
 
@@ -58,6 +60,8 @@ if __name__ == "__main__":
         "tangram eval, all at once": (ours, "adaptive", TRIALS),
         "tangram eval, reserve-1": (ours, "reserve-1", TRIALS),
         "tangram eval, one at a time": (ours, "adaptive", 1),
+        "on bubblewrap, all at once": (ours, "adaptive", TRIALS, "bubblewrap"),
+        "on bubblewrap, reserve-1": (ours, "reserve-1", TRIALS, "bubblewrap"),
         "Harbor on our environment": (harbors, TRIALS, "--env", OURS),
     }
     if subprocess.run(["docker", "compose", "version"], capture_output=True).returncode == 0:
